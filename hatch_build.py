@@ -1,0 +1,41 @@
+"""Compiles the static Zig programs into the wheel, so that users need no compiler."""
+
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+PROGRAMS = {
+    "supervisor/native/launcher.zig": "supervisor/hw_supervisor/bin/launcher",
+    "supervisor/native/sandbox_init.zig": "supervisor/hw_supervisor/bin/sandbox-init",
+    "supervisor/native/capability_shell.zig": "supervisor/hw_supervisor/bin/capability-shell",
+    "supervisor/native/workspace_helper.zig": "supervisor/hw_supervisor/bin/workspace-helper",
+    "adversaries/src/main.zig": "adversaries/hw_adversaries/bin/adversary",
+}
+MACHINES = ("x86_64", "aarch64")
+
+
+def compile_program(source: Path, target: Path, machine: str) -> None:
+    target.parent.mkdir(exist_ok=True)
+    # ReleaseSafe keeps the bounds checks. Naming the target selects its baseline processor.
+    flags = ["-O", "ReleaseSafe", "-fstrip", "-fsingle-threaded", "-target", f"{machine}-linux"]
+    command = [sys.executable, "-m", "ziglang", "build-exe", *flags, f"-femit-bin={target}", str(source)]
+    subprocess.run(command, check=True)
+
+
+class ZigHook(BuildHookInterface):  # type: ignore[type-arg]
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        machine = platform.machine()
+        if sys.platform != "linux" or machine not in MACHINES:
+            raise RuntimeError(f"The sandbox needs Linux on x86-64 or aarch64, not {sys.platform} {machine}.")
+        root = Path(self.root)
+        with ThreadPoolExecutor() as pool:
+            jobs = [pool.submit(compile_program, root / s, root / t, machine) for s, t in PROGRAMS.items()]
+        for job in jobs:
+            job.result()
+        build_data["pure_python"] = False
+        build_data["tag"] = f"py3-none-linux_{machine}"

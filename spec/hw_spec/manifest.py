@@ -1,0 +1,123 @@
+"""The operation manifest: which operations exist, in which runtimes, under which limits."""
+
+from dataclasses import dataclass
+from string import Template
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from hw_spec.dispatch import Network
+from hw_spec.errors import refuse
+from hw_spec.hashing import digest
+from hw_spec.limits import MIB, TIB, DiskBytes, LimitOverrides, Limits
+from hw_spec.names import AbsolutePath, Argument, Id, Program, is_shell
+from hw_spec.text import quoted, suggest
+from hw_spec.wire import Version1, WireModel
+
+#: What `${...}` may name in a runtime's environment, to tell programs the operation's limits.
+ENV_PLACEHOLDERS = ("cpus", "heapMiB", "memoryMiB")
+
+
+def _check_not_a_shell(program: str) -> str:
+    if is_shell(program):
+        raise ValueError(f"{quoted(program)} is a shell, which can be in helpers but never in programs")
+    return program
+
+
+def _check_template(value: str) -> str:
+    template = Template(value)
+    if not template.is_valid():
+        raise ValueError("write $$ for a dollar sign")
+    for name in template.get_identifiers():
+        if name not in ENV_PLACEHOLDERS:
+            raise ValueError(f"unknown placeholder {quoted(name)}; {suggest(name, ENV_PLACEHOLDERS)}")
+    return value
+
+
+EnvName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+class Runtime(WireModel):
+    binds: list[AbsolutePath] = Field(default_factory=list)
+    optional_binds: list[AbsolutePath] = Field(default_factory=list)
+    path: list[AbsolutePath] = Field(default_factory=lambda: ["/usr/local/bin", "/usr/bin", "/bin"])
+    programs: list[Annotated[Program, AfterValidator(_check_not_a_shell)]] = Field(min_length=1)
+    helpers: list[AbsolutePath] = Field(default_factory=list)
+    env: dict[EnvName, Annotated[Argument, AfterValidator(_check_template)]] = Field(default_factory=dict)
+    limits: LimitOverrides = Field(default_factory=LimitOverrides)
+
+
+class OperationEntry(WireModel):
+    handler: Id
+    #: "read" shows the run's files in /workspace/input; "write" keeps what the operation leaves.
+    workspace: Literal["read", "write", "read-write"]
+    #: The first is the default.
+    networks: list[Network] = Field(min_length=1)
+    #: The default runtime, where it is not the manifest's.
+    runtime: Id | None = None
+
+
+class WorkspacePolicy(WireModel):
+    max_entries: int = Field(default=20_000, ge=1, le=1_000_000)
+    max_depth: int = Field(default=64, ge=1, le=255)
+    stdio_flood_bytes: int = Field(default=256 * MIB, ge=MIB, le=TIB)
+
+
+class StorePolicy(WireModel):
+    max_bytes: DiskBytes = 1024 * MIB
+    max_entries: int = Field(default=100_000, ge=1, le=1_000_000)
+    ttl_seconds: int = Field(default=86_400, ge=1, le=366 * 86_400)
+
+
+class Manifest(WireModel):
+    manifest_version: Version1
+    default_runtime: Id
+    limits: Limits
+    ceilings: Limits
+    workspace: WorkspacePolicy = Field(default_factory=WorkspacePolicy)
+    store: StorePolicy = Field(default_factory=StorePolicy)
+    operations: dict[Id, OperationEntry]
+    runtimes: dict[Id, Runtime]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        named = {f"operations.{op}.runtime": entry.runtime for op, entry in self.operations.items()}
+        for field, name in (named | {"defaultRuntime": self.default_runtime}).items():
+            if name is not None and name not in self.runtimes:
+                raise refuse(field, f"there is no runtime {quoted(name)}; {suggest(name, self.runtimes)}")
+        defaults = {"limits": self.limits} | {
+            f"runtimes.{name}.limits": self.limits.overridden(runtime.limits) for name, runtime in self.runtimes.items()
+        }
+        for field, limits in defaults.items():
+            for name, ceiling in limits.above(self.ceilings).items():
+                raise refuse(f"{field}.{name}", f"is above its ceiling of {ceiling}; lower it or raise that")
+        return self
+
+
+class Overlay(WireModel):
+    """Adds runtimes to a manifest, for the battery. Production refuses one."""
+
+    overlay_version: Version1
+    runtimes: dict[Id, Runtime]
+
+
+@dataclass(frozen=True)
+class LoadedManifest:
+    """A manifest, with the hash of the exact bytes that it was read from."""
+
+    manifest: Manifest
+    source: str
+    hash: str
+    overlay_hash: str | None = None
+
+    @classmethod
+    def parse(cls, data: bytes, source: str) -> Self:
+        return cls(Manifest.from_toml(data, source), source, digest(data))
+
+    def with_overlay(self, data: bytes, source: str) -> "LoadedManifest":
+        added = Overlay.from_toml(data, source).runtimes
+        for name in added.keys() & self.manifest.runtimes.keys():
+            raise refuse(f"runtimes.{name}", "the manifest has this runtime; choose another name", source)
+        merged = self.manifest.model_copy(update={"runtimes": self.manifest.runtimes | added})
+        checked = Manifest.from_wire(merged.to_wire(), source)
+        return LoadedManifest(checked, f"{self.source} with {source}", self.hash, digest(data))

@@ -1,0 +1,62 @@
+"""The closed list of ways for an operation to end other than `ok`."""
+
+from enum import StrEnum
+from typing import Literal, Self
+
+Status = Literal["ok", "error", "denied", "timeout", "cancelled"]
+
+
+class Reason(StrEnum):
+    status: Status
+
+    def __new__(cls, name: str, status: Status = "error") -> Self:
+        reason = str.__new__(cls, name)
+        reason._value_ = name
+        reason.status = status
+        return reason
+
+    # Refused before any user code ran.
+    HOST_NOT_READY = "host_not_ready", "denied"
+    UNKNOWN_OPERATION = "unknown_operation", "denied"
+    HANDLER_MISSING = "handler_missing", "denied"
+    INVALID_ARGS = "invalid_args", "denied"
+    UNKNOWN_RUNTIME = "unknown_runtime", "denied"
+    NETWORK_NOT_ALLOWED = "network_not_allowed", "denied"
+    PROXY_ONLY_UNAVAILABLE = "proxy_only_unavailable", "denied"
+    LIMIT_ABOVE_CEILING = "limit_above_ceiling", "denied"
+    ALLOWLIST_WIDENED = "allowlist_widened", "denied"
+    EXECUTABLE_NOT_ALLOWED = "executable_not_allowed", "denied"
+    RUN_STORE_LOST = "run_store_lost", "denied"
+    SPECIALIST_MISMATCH = "specialist_mismatch", "denied"
+
+    # The program, or the artifact handler, did not succeed.
+    EXIT_NONZERO = "exit_nonzero"
+    SIGNALED = "signaled"
+    EXECUTABLE_NOT_FOUND = "executable_not_found"
+    EXEC_FAILED = "exec_failed"
+    CWD_NOT_FOUND = "cwd_not_found"
+    ARTIFACT_NOT_FOUND = "artifact_not_found"
+    ARTIFACT_TOO_LARGE = "artifact_too_large"
+    ARTIFACT_FAILED = "artifact_failed"
+
+    # The supervisor ended it.
+    TIMEOUT = "timeout", "timeout"
+    CANCELLED = "cancelled", "cancelled"
+    STDIO_FLOOD = "stdio_flood"
+    MEMORY_LIMIT = "memory_limit"
+    PIDS_LIMIT = "pids_limit"
+    WORKSPACE_LIMIT = "workspace_limit"
+    WORKSPACE_OUTPUT_LIMIT = "workspace_output_limit"
+    WORKSPACE_LOGS_LIMIT = "workspace_logs_limit"
+    WORKSPACE_TOO_MANY_FILES = "workspace_too_many_files"
+    WORKSPACE_TOO_DEEP = "workspace_too_deep"
+    RUN_STORE_FULL = "run_store_full"
+
+    # The sandbox or its host failed.
+    LAUNCH_FAILED = "launch_failed"
+    SECCOMP_FAILED = "seccomp_failed"
+    LANDLOCK_FAILED = "landlock_failed"
+    SANDBOX_DIED = "sandbox_died"
+    HOST_DISK_FULL = "host_disk_full"
+    CLEANUP_FAILED = "cleanup_failed"
+    INTERNAL_ERROR = "internal_error"

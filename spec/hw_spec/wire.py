@@ -1,0 +1,150 @@
+"""The strict model that all messages and files share: camelCase outside, snake_case inside."""
+
+import json
+import tomllib
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+from pydantic_core import ErrorDetails
+
+from hw_spec.errors import Fault, InputError, refuse
+from hw_spec.text import inert, quoted, suggest
+
+# Not Literal[1], which `true` and `1.0` would satisfy.
+Version1 = Annotated[int, Field(ge=1, le=1)]
+
+FILE_MAX_BYTES = 1 << 20
+_FAULTS_SHOWN = 10
+
+
+class WireModel(BaseModel):
+    """Build one in Python with snake_case arguments; read outside data only through `from_*`."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        extra="forbid",
+        strict=True,
+        frozen=True,
+        defer_build=True,
+    )
+
+    #: Names that people try and that are refused on purpose, with what to do instead.
+    refused_names: ClassVar[dict[str, str]] = {}
+
+    @classmethod
+    def from_wire(cls, value: object, source: str | None = None) -> Self:
+        try:
+            return cls.model_validate(value, by_alias=True, by_name=False)
+        except ValidationError as error:
+            # A misspelt key also makes its right spelling missing; the misspelling is the news.
+            details = sorted(error.errors(include_url=False), key=lambda d: d["type"] != "extra_forbidden")
+            faults = [fault for detail in details[:_FAULTS_SHOWN] for fault in _explain(cls, detail)]
+            raise InputError(*faults, source=source) from None
+
+    @classmethod
+    def from_json(cls, data: bytes, source: str | None = None) -> Self:
+        return cls.from_wire(load_json(data, source), source)
+
+    @classmethod
+    def from_toml(cls, data: bytes, source: str | None = None) -> Self:
+        try:
+            value = tomllib.loads(_decode(data, source))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise refuse("", f"not valid TOML: {inert(str(error))}", source) from None
+        return cls.from_wire(value, source)
+
+    def to_wire(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def to_json(self) -> bytes:
+        return self.__pydantic_serializer__.to_json(self)
+
+
+def read_file(path: Path, max_bytes: int = FILE_MAX_BYTES) -> bytes:
+    """The bytes of a file that a person wrote."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise refuse("", f"cannot be read: {error.strerror}", str(path)) from None
+    if len(data) > max_bytes:
+        raise refuse("", f"is larger than the limit of {max_bytes} bytes", str(path))
+    return data
+
+
+def load_json(data: bytes, source: str | None = None) -> Any:
+    """Parses JSON, refusing what two parsers could read differently."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found:
+                raise refuse(_field(key), "this key appears twice; send it once", source)
+            found[key] = value
+        return found
+
+    def not_a_number(word: str) -> None:
+        raise ValueError(f"{word} is not a JSON number")
+
+    text = _decode(data, source)
+    try:
+        return json.loads(text, object_pairs_hook=unique, parse_constant=not_a_number)
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise refuse("", f"not valid JSON: {error}", source) from None
+
+
+def _decode(data: bytes, source: str | None) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise refuse("", f"byte {error.start} is not UTF-8; encode the text as UTF-8", source) from None
+
+
+def _field(*parts: str | int) -> str:
+    return ".".join(inert(str(part)[:80]).replace("\n", "\\n") for part in parts if part not in ("", "[key]"))
+
+
+def _explain(root: type[WireModel], detail: ErrorDetails) -> Iterator[Fault]:
+    location = detail["loc"]
+    cause = detail.get("ctx", {}).get("error")
+    if isinstance(cause, InputError):
+        yield from (Fault(_field(*location, *f.field.split(".")), f.message) for f in cause.faults)
+    elif cause is not None:
+        yield Fault(_field(*location), str(cause))
+    elif detail["type"] == "extra_forbidden":
+        yield Fault(_field(*location), _unknown(_model_at(root, location[:-1]), str(location[-1])))
+    elif detail["type"] == "missing":
+        yield Fault(_field(*location), "is required; add it")
+    elif detail["type"] == "model_type":
+        yield Fault(_field(*location), "should be an object of named fields")
+    else:
+        yield Fault(_field(*location), detail["msg"].removeprefix("Input "))
+
+
+def _unknown(model: type[WireModel], name: str) -> str:
+    names = [field.alias or key for key, field in model.model_fields.items()]
+    if name in model.refused_names:
+        return model.refused_names[name]
+    if to_camel(name[:80]) in names:
+        return f"names are camelCase; write {quoted(to_camel(name))}"
+    return f"unknown field; {suggest(name, names)}"
+
+
+def _model_at(model: type[WireModel], location: tuple[str | int, ...]) -> type[WireModel]:
+    """The model that validates the object at `location`."""
+    if not location:
+        return model
+    kind: Any = next(f.annotation for f in model.model_fields.values() if f.alias == location[0])
+    rest = location[1:]
+    while not (isinstance(kind, type) and issubclass(kind, WireModel)):
+        container = typing.get_origin(kind) in (list, dict)
+        kind, rest = typing.get_args(kind)[-1 if container else 0], rest[container:]
+    return _model_at(kind, rest)
