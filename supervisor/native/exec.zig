@@ -1,0 +1,124 @@
+//! The `exec_argv` handler: one allowlisted program, started from argv with a given environment.
+
+const std = @import("std");
+const landlock = @import("landlock.zig");
+const protocol = @import("protocol.zig");
+const sys = @import("sys.zig");
+const linux = sys.linux;
+const Report = protocol.Report;
+const Text = protocol.Text;
+
+/// Why the child could not become the program. Its pipe closes on exec, before user code runs.
+const Refusal = struct { reason: protocol.Reason, errno: linux.E };
+
+pub fn run(arena: std.mem.Allocator, request: protocol.Exec) !Report {
+    const program = try locate(arena, request.argv[0], request.search) orelse return .{ .reason = .executable_not_found };
+    if (!listed(program, request.allowlist)) return .{ .reason = .executable_not_allowed };
+    const argv = try terminated(arena, request.argv);
+    const env = try terminated(arena, request.env);
+
+    var pipe: [2]i32 = undefined;
+    _ = try sys.check(linux.pipe2(&pipe, .{ .CLOEXEC = true }));
+    const child = sys.check(linux.fork()) catch return .failure(.exec_failed);
+    if (child == 0) {
+        const reason = become(request, program, argv, env);
+        sys.writeAll(pipe[1], std.mem.asBytes(&Refusal{ .reason = reason, .errno = sys.errno })) catch {};
+        linux.exit_group(127);
+    }
+    sys.close(pipe[1]);
+    var refusal: Refusal = undefined;
+    const refused = (try sys.read(pipe[0], std.mem.asBytes(&refusal))).len > 0;
+    const status = try outlive(child);
+    if (refused) {
+        sys.errno = refusal.errno;
+        return .failure(refusal.reason);
+    }
+    return if (linux.W.IFEXITED(status)) .{ .exitCode = linux.W.EXITSTATUS(status) } else .{ .signal = linux.W.TERMSIG(status) };
+}
+
+fn locate(arena: std.mem.Allocator, name: Text, search: []const Text) !?Text {
+    if (std.mem.indexOfScalar(u8, name, '/') != null) return if (executable(name)) name else null;
+    for (search) |folder| {
+        const path = try std.mem.joinZ(arena, "/", &.{ folder, name });
+        if (executable(path)) return path;
+    }
+    return null;
+}
+
+fn executable(path: Text) bool {
+    return linux.access(path, linux.X_OK) == 0;
+}
+
+fn listed(program: Text, allowlist: []const Text) bool {
+    for (allowlist) |allowed| if (std.mem.eql(u8, program, allowed)) return true;
+    return false;
+}
+
+const Pointers = [*:null]const ?[*:0]const u8;
+
+fn terminated(arena: std.mem.Allocator, texts: []const Text) !Pointers {
+    const pointers = try arena.allocSentinel(?[*:0]const u8, texts.len, null);
+    for (pointers, texts) |*pointer, text| pointer.* = text.ptr;
+    return pointers.ptr;
+}
+
+/// Returns only on failure.
+fn become(request: protocol.Exec, program: Text, argv: Pointers, env: Pointers) protocol.Reason {
+    _ = sys.check(linux.chdir(request.cwd)) catch return .cwd_not_found;
+    confine(request) catch return .landlock_failed;
+    for (request.rlimits) |limit| lower(limit.resource, limit.value) catch return .exec_failed;
+    // In a group of its own, a program that signals "my group" reaches only what it started.
+    _ = linux.syscall2(.setpgid, 0, 0);
+    _ = sys.check(linux.execve(program, argv, env)) catch {};
+    return .exec_failed;
+}
+
+/// A nested Landlock domain limits what may be executed, and keeps the program from reaching
+/// into this shell through /proc or a signal.
+fn confine(request: protocol.Exec) sys.Error!void {
+    const abi = try landlock.abi();
+    if (abi == 0) return;
+    const ruleset = try landlock.Ruleset.init(abi, landlock.execute | landlock.refer);
+    try ruleset.allow("/", landlock.refer);
+    for ([_][]const Text{ request.allowlist, request.helpers }) |paths| {
+        for (paths) |path| ruleset.allow(path, landlock.execute) catch |err| switch (sys.errno) {
+            .NOENT, .NOTDIR, .ACCES => {},
+            else => return err,
+        };
+    }
+    try ruleset.enforce();
+}
+
+fn lower(resource: linux.rlimit_resource, value: u64) sys.Error!void {
+    var limit: linux.rlimit = undefined;
+    _ = try sys.check(linux.getrlimit(resource, &limit));
+    const lowest = @min(value, limit.max);
+    _ = try sys.check(linux.setrlimit(resource, &.{ .cur = lowest, .max = lowest }));
+}
+
+/// Reaps orphans until the program ends, then ends whatever it left running. The kernel would
+/// do that when we exit, but would not count their CPU time.
+fn outlive(program: usize) sys.Error!u32 {
+    const all_children = 0x40000000;
+    var status: u32 = 0;
+    while (try sys.check(linux.wait4(-1, &status, all_children, null)) != program) {}
+    _ = linux.kill(-1, linux.SIG.KILL);
+    var ignored: u32 = 0;
+    while (linux.E.init(linux.wait4(-1, &ignored, all_children, null)) == .SUCCESS) {}
+    return status;
+}
+
+test "an empty allowlist allows nothing, and a match is exact" {
+    try std.testing.expect(!listed("/usr/bin/true", &.{}));
+    try std.testing.expect(listed("/usr/bin/true", &.{ "/usr/bin/git", "/usr/bin/true" }));
+    for ([_]Text{ "/usr/bin/tru", "/usr/bin/true2", "/usr/bin/../bin/true", "true" }) |near| {
+        try std.testing.expect(!listed(near, &.{"/usr/bin/true"}));
+    }
+}
+
+test "a bare name is looked up in the given folders alone" {
+    var arena = std.heap.ArenaAllocator.init(std.testing.allocator);
+    defer arena.deinit();
+    try std.testing.expectEqualStrings("/bin/true", (try locate(arena.allocator(), "true", &.{ "/proc", "/bin" })).?);
+    try std.testing.expectEqual(null, try locate(arena.allocator(), "true", &.{}));
+}
