@@ -1,0 +1,139 @@
+"""Fixtures that every package's tests share. They all drive real daemons."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from hw_client.client import Client, WorkerError
+from hw_client.run import Run
+from hw_client.stack import DevelopmentStack
+from hw_supervisor import manifests
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+#: The lab sets this on the kernel's command line, so no variable can aim a crash test at a real host.
+IN_LAB = "humanwork.lab" in Path("/proc/cmdline").read_text().split()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "client" in item.fixturenames:
+            item.add_marker("any_worker")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("root") and os.geteuid() != 0:
+        pytest.skip("needs root")
+    if item.get_closest_marker("lab") and not IN_LAB:
+        pytest.skip("runs only in the lab: nox -s lab")
+    if item.get_closest_marker("host") and not _is_eligible():
+        why = "NO_GO: SANDBOX_WORKER_URL names no ready worker in qualification mode"
+        pytest.fail(why) if IN_LAB else pytest.skip(why)
+
+
+def _is_eligible():
+    with contextlib.suppress(WorkerError):
+        client = Client.from_environment(os.environ)
+        return client and (health := client.health()).ready and health.mode == "qualification"
+
+
+@pytest.fixture(scope="session")
+def stack():
+    with DevelopmentStack() as started:
+        started.connect()
+        yield started
+
+
+@pytest.fixture(scope="session")
+def client(request):
+    """The worker that the environment names, as in the lab, or else the shared development stack."""
+    return Client.from_environment(os.environ) or request.getfixturevalue("stack").connect()
+
+
+@pytest.fixture
+def run(client):
+    return Run(client, "tests")
+
+
+@pytest.fixture
+def python(run):
+    """Runs Python source in the test's run."""
+    return lambda source, **fields: run.exec(["python3", "-c", source], **fields)
+
+
+@pytest.fixture
+def open_folder():
+    """Unlike tmp_path, a folder that a leased uid can reach."""
+    folder = Path(tempfile.mkdtemp(prefix="hw-test-", dir="/var/tmp"))
+    folder.chmod(0o755)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def own_stack(open_folder):
+    """Starts a stack for this test alone. `edits` are replacements in the development manifest."""
+    with contextlib.ExitStack() as stacks:
+
+        def start(edits=None, append="", root=None, kind=DevelopmentStack, **settings):
+            if edits or append:
+                text = manifests.shipped("development").decode()
+                for old, new in (edits or {}).items():
+                    assert old in text
+                    text = text.replace(old, new)
+                (open_folder / "manifest.toml").write_text(text + append)
+                settings["manifest"] = str(open_folder / "manifest.toml")
+            return stacks.enter_context(kind(root, settings=settings))
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def eventually():
+    def wait(condition, seconds=60):
+        deadline = time.monotonic() + seconds
+        while not (value := condition()):
+            assert time.monotonic() < deadline, "the condition never came true"
+            time.sleep(0.02)
+        return value
+
+    return wait
+
+
+@pytest.fixture(scope="session")
+def processes_with():
+    """The pids of the processes that have this exact argument."""
+
+    def find(argument):
+        found = []
+        for path in Path("/proc").glob("[0-9]*/cmdline"):
+            with contextlib.suppress(OSError):
+                if argument.encode() in path.read_bytes().split(b"\0"):
+                    found.append(int(path.parent.name))
+        return found
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def command():
+    """Runs one of our installed commands, away from any worker that the environment names."""
+
+    def call(name, *arguments, stdin=b"", env=None, **options):
+        clean = {key: value for key, value in os.environ.items() if not key.startswith(("SANDBOX_", "HUMANWORK_"))}
+        argv = [Path(sys.executable).parent / name, *map(str, arguments)]
+        done = subprocess.run(argv, input=stdin, capture_output=True, env=clean | (env or {}), **options)
+        assert b"Traceback" not in done.stderr, done.stderr.decode()
+        return done
+
+    return call

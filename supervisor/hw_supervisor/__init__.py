@@ -1,0 +1,1 @@
+"""The privileged daemon. `operation.py` is the place to start reading."""

@@ -1,0 +1,3 @@
+from hw_supervisor.cli import main
+
+main()

@@ -1,0 +1,128 @@
+"""The `hw-supervisor` command."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, CycloptsError, Parameter
+
+import hw_spec
+from hw_spec.config import DEFAULT_CONFIG, Config, SupervisorConfig
+from hw_spec.dispatch import REQUEST_MAX_BYTES, Dispatch
+from hw_spec.errors import InputError, refuse
+from hw_spec.result import Mode, Result
+from hw_spec.text import inert
+from hw_supervisor import daemon, manifests
+from hw_supervisor.host import doctor as checks
+from hw_supervisor.supervisor import Supervisor
+
+app = App(name="hw-supervisor", version=hw_spec.__version__, default_parameter=Parameter(negative=()))
+
+
+def _load(path: Path | None, mode: Mode | None = None) -> Config:
+    """With no file at all, only development mode is on offer."""
+    if path or DEFAULT_CONFIG.exists():
+        config = Config.load(path or DEFAULT_CONFIG)
+    else:
+        config = Config(config_version=1, supervisor=SupervisorConfig(mode="development"))
+    changes = {"mode": mode} if mode else {}
+    if root := os.environ.get("HUMANWORK_SANDBOX_ROOT"):
+        changes["root"] = os.path.abspath(root)  # type: ignore[assignment]
+    return config.model_copy(update={"supervisor": config.supervisor.model_copy(update=changes)})
+
+
+@app.command
+def serve(*, config: Path = DEFAULT_CONFIG, stop_with_stdin: Annotated[bool, Parameter(show=False)] = False) -> int:
+    """Run the daemon until SIGTERM.
+
+    Parameters
+    ----------
+    config: The configuration file. HUMANWORK_SANDBOX_ROOT overrides its sandbox root.
+    """
+    logging.basicConfig(level=logging.INFO, format="hw-supervisor: %(message)s")
+    asyncio.run(daemon.serve(_load(config), stop_with_stdin))
+    return 0
+
+
+@app.command
+def doctor(
+    *,
+    config: Path | None = None,
+    mode: Mode | None = None,
+    as_json: Annotated[bool, Parameter("--json")] = False,
+) -> int:
+    """Check this host for each mode, and say how to fix what is missing. Exit 1 if the mode is blocked.
+
+    Parameters
+    ----------
+    config: The configuration file. By default /etc/humanwork-sandbox/config.toml, if there is one.
+    mode: The mode that decides the exit status. By default the configured one, or development.
+    as_json: Print JSON.
+    """
+    logging.disable()
+    settings = _load(config, mode).supervisor
+    findings = checks.examine(settings)
+    summary = checks.as_json(findings, settings.mode)
+    print(json.dumps(summary, indent=2) if as_json else checks.as_text(findings, settings.mode))
+    return 0 if summary["ready"] else 1
+
+
+@app.command
+def manifest(*, mode: Mode = "production") -> int:
+    """Print the shipped manifest, as the start of your own.
+
+    Parameters
+    ----------
+    mode: The development manifest adds the toolbox runtime.
+    """
+    sys.stdout.buffer.write(manifests.shipped(mode))
+    return 0
+
+
+@app.default
+def smoke(*, run_json: bool = False, config: Path | None = None) -> int:
+    """Runs each operation in a fresh, supervised bubblewrap sandbox.
+
+    Parameters
+    ----------
+    run_json: For smoke tests only. Run the dispatch on stdin and print its result. Production refuses it.
+    config: The configuration for --run-json. Without it, development mode in a temporary root.
+    """
+    if not run_json:
+        app.help_print()
+        return 2
+    settings = _load(config).supervisor if config else SupervisorConfig(mode="development")
+    if settings.mode == "production":
+        raise refuse("--run-json", "is for smoke tests; production takes operations only through the worker")
+    data = sys.stdin.buffer.read(REQUEST_MAX_BYTES + 1)
+    if len(data) > REQUEST_MAX_BYTES:
+        raise refuse("", f"a dispatch may have at most {REQUEST_MAX_BYTES} bytes", "stdin")
+    dispatch, dispatch_hash = Dispatch.with_hash(data, "stdin")
+
+    async def run(settings: SupervisorConfig) -> Result:
+        async with Supervisor(settings) as supervisor:
+            return await supervisor.registry.submit(dispatch, dispatch_hash)
+
+    with contextlib.ExitStack() as stack:
+        if not config:
+            root = os.environ.get("HUMANWORK_SANDBOX_ROOT") or stack.enter_context(tempfile.TemporaryDirectory())
+            settings = settings.model_copy(update={"root": os.path.abspath(root)})
+        result = asyncio.run(run(settings))
+    print(json.dumps(result.to_wire()))
+    return 0 if result.status == "ok" else 1
+
+
+def main() -> None:
+    try:
+        sys.exit(app(exit_on_error=False))
+    except CycloptsError:
+        sys.exit(2)
+    except InputError as error:
+        print(f"hw-supervisor: {inert(str(error))}", file=sys.stderr)
+        sys.exit(2)

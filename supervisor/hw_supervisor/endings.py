@@ -1,0 +1,39 @@
+"""How an operation ends when it is not `ok`."""
+
+from hw_spec.limits import Limits
+from hw_spec.reasons import Reason
+
+
+class Ending(Exception):
+    """A reason, and a message that tells the caller what to do differently."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.message = message
+
+
+_LIMITS = {
+    Reason.TIMEOUT: ("timeoutMs", "do less in one operation"),
+    Reason.MEMORY_LIMIT: ("memoryMaxBytes", "use less memory (files in /tmp count too)"),
+    Reason.PIDS_LIMIT: ("pidsMax", "start fewer processes and threads"),
+    Reason.WORKSPACE_LIMIT: ("workspaceMaxBytes", "keep less in output, logs and the temporary folders"),
+    Reason.WORKSPACE_OUTPUT_LIMIT: (
+        "workspaceOutputMaxBytes",
+        "leave less in /workspace/output (a sparse file counts at its full length)",
+    ),
+    Reason.WORKSPACE_LOGS_LIMIT: ("workspaceLogsMaxBytes", "leave less in /workspace/logs"),
+}
+
+
+def over_limit(reason: Reason, limits: Limits) -> Ending:
+    name, advice = _LIMITS[reason]
+    value = limits.to_wire()[name]
+    return Ending(reason, f"The operation passed its {name} of {value}: {advice}, or raise limits.{name}.")
+
+
+def disk_full() -> Ending:
+    return Ending(
+        Reason.HOST_DISK_FULL,
+        "The disk that holds the sandbox root is full. Try another worker; this one's operator must free space.",
+    )

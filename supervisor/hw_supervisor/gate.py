@@ -1,0 +1,81 @@
+"""What the kernel shows of a sandbox that waits at the gate, before any user code has run."""
+
+import array
+import os
+import socket
+import struct
+from dataclasses import dataclass
+from typing import Self
+
+from hw_spec.reasons import Reason
+from hw_supervisor import linux
+from hw_supervisor.endings import Ending
+from hw_supervisor.plan import CAP_MARGIN_BYTES, TMPFS_PATHS
+
+_CREDENTIALS = struct.Struct("iII")
+_SHOWN = 2 + len(TMPFS_PATHS)
+_NO_CAPABILITIES = ["0" * 16]
+
+
+@dataclass(frozen=True)
+class Gate:
+    #: The host's pid for the sandbox's pid 1, and its host uid. The kernel supplies both.
+    pid: int
+    uid: int
+    pidfd: int
+    #: The ABI at which sandbox-init has applied Landlock, or 0.
+    landlock_abi: int
+    netns: int
+    proc: int
+    tmpfs: tuple[int, ...]
+
+    @classmethod
+    def receive(cls, control: socket.socket) -> Self | None:
+        """Reads `ready`. None if the sandbox ended without saying it."""
+        room = socket.CMSG_SPACE(_CREDENTIALS.size) + socket.CMSG_SPACE(4 * _SHOWN)
+        line, ancillary, _, _ = control.recvmsg(32, room, socket.MSG_CMSG_CLOEXEC)
+        parts = {kind: data for _, kind, data in ancillary}
+        fds = array.array("i", parts.get(socket.SCM_RIGHTS, b"")).tolist()
+        try:
+            if line.startswith(b"ready ") and len(fds) == _SHOWN:
+                pid, uid, _ = _CREDENTIALS.unpack(parts[socket.SCM_CREDENTIALS])
+                abi = int(line.removeprefix(b"ready "))
+                gate = cls(pid, uid, os.pidfd_open(pid), abi, fds[0], fds[1], tuple(fds[2:]))
+                fds = []
+                return gate
+            return None
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def verify(self, leased_uid: int | None) -> None:
+        """Refuses a sandbox that is not confined as planned, whatever bwrap was asked to do."""
+        status = linux.read_table(f"/proc/{self.pid}/status")
+        own = linux.read_table("/proc/self/status")
+        if int(status["Seccomp_filters"][0]) != int(own["Seccomp_filters"][0]) + 1:
+            raise Ending(Reason.SECCOMP_FAILED, "bwrap did not attach the seccomp filter. Run hw-supervisor doctor.")
+        if self.landlock_abi != linux.landlock_abi():
+            raise Ending(Reason.LANDLOCK_FAILED, "The kernel has Landlock, but the sandbox was not able to use it.")
+        promises = {
+            "is pid 1 of its own namespace": status["NSpid"][len(own["NSpid"]) :] == ["1"],
+            "has no capability": status["CapPrm"] == status["CapEff"] == _NO_CAPABILITIES,
+            "cannot gain privileges": status["NoNewPrivs"] == ["1"],
+            "runs under its own uid": self.uid == (leased_uid or os.getuid()) != 0,
+            "is in no group": leased_uid is None or (status["Gid"], status["Groups"]) == ([str(leased_uid)] * 4, []),
+            "has its own network": os.fstat(self.netns).st_ino != os.stat("/proc/self/ns/net").st_ino,
+            "has no route": len(linux.read_text(f"/proc/{self.pid}/net/route").splitlines()) <= 1,
+        }
+        if broken := [promise for promise, kept in promises.items() if not kept]:
+            message = f"The kernel did not confirm that the sandbox {', '.join(broken)}. Run hw-supervisor doctor."
+            raise Ending(Reason.LAUNCH_FAILED, message)
+
+    def tmpfs_cap_bytes(self) -> int:
+        return max(fs.f_blocks * fs.f_frsize for fs in map(os.fstatvfs, self.tmpfs)) - CAP_MARGIN_BYTES
+
+    def tmpfs_used_bytes(self) -> int:
+        """The descriptors keep each tmpfs alive, so this works after the sandbox has ended too."""
+        return sum((fs.f_blocks - fs.f_bfree) * fs.f_frsize for fs in map(os.fstatvfs, self.tmpfs))
+
+    def close(self) -> None:
+        for fd in (self.pidfd, self.netns, self.proc, *self.tmpfs):
+            os.close(fd)

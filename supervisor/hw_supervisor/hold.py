@@ -1,0 +1,83 @@
+"""Step 3: everything that one operation holds, and giving it back in the only safe order."""
+
+from dataclasses import dataclass
+
+from hw_spec.dispatch import OperationKey
+from hw_spec.result import Cleanup
+from hw_supervisor.parts import Parts
+from hw_supervisor.plan import Shape
+from hw_supervisor.resources import ComputeLease, DiskLease
+from hw_supervisor.resources.slots import Slot
+from hw_supervisor.sandbox import Sandbox
+
+
+@dataclass
+class Holdings:
+    """A field is None until it is acquired, and again once it has been seen to be gone."""
+
+    parts: Parts
+    name: str
+    uid: int | None = None
+    slot: Slot | None = None
+    disk: DiskLease | None = None
+    compute: ComputeLease | None = None
+    sandbox: Sandbox | None = None
+    cgroup_killed: bool = False
+    #: Why the last `release` stopped short.
+    failure: str | None = None
+
+    def acquire(self, key: OperationKey, shape: Shape) -> Slot:
+        parts = self.parts
+        self.uid = parts.uids.acquire()
+        self.slot = parts.slots.acquire(key, self.uid)
+        self.slot.furnish(parts.root.runtime, shape.etc_name)
+        self.disk = parts.disk.acquire(self.slot)
+        self.slot.hand_over()
+        self.compute = parts.compute.acquire(self.uid)
+        return self.slot
+
+    def release(self) -> Cleanup:
+        """Safe to repeat. The uid goes last, so nobody gets it while it still owns anything."""
+        failures = []
+        for step in (self._release_processes, self._release_cgroup, self._release_files):
+            try:
+                step()
+            except OSError as error:
+                failures.append(str(error))
+        self.failure = "; ".join(failures) or None
+        cleanup = Cleanup(
+            process_tree_reaped=self.sandbox is None,
+            cgroup_killed=self.cgroup_killed,
+            cgroup_removed=self.compute is None,
+            workspace_torn_down=self.slot is None,
+            quota_released=self.disk is None,
+        )
+        if cleanup.complete and self.uid is not None:
+            self.parts.uids.release(self.uid)
+            self.uid = None
+        return cleanup
+
+    def _release_processes(self) -> None:
+        if self.sandbox:
+            if not self.sandbox.collect(0):
+                raise OSError("a process of the sandbox has not ended")
+            self.sandbox.close()
+            self.sandbox = None
+
+    def _release_cgroup(self) -> None:
+        if compute := self.compute:
+            try:
+                compute.release()
+            finally:
+                self.cgroup_killed = compute.killed
+            self.compute = None
+
+    def _release_files(self) -> None:
+        if self.sandbox:
+            return  # a live process could swap a folder for a link under the walk
+        if self.slot:
+            self.slot.release()
+            self.slot = None
+        if self.disk:
+            self.disk.release()
+            self.disk = None

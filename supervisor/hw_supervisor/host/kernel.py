@@ -1,0 +1,73 @@
+"""Checks on the kernel. Each reads from `proc_sys`, which is /proc/sys."""
+
+import platform
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from hw_supervisor.host.findings import EVERY_MODE, Finding
+
+#: It brought cgroup.kill, quotactl_fd, and RLIMIT_NPROC counted for each user namespace.
+OLDEST = (5, 14)
+_OTHER_NAMESPACES = ("mnt", "pid", "net", "ipc", "uts", "cgroup")
+PROC_SYS = Path("/proc/sys")
+
+
+def _setting(proc_sys: Path, name: str) -> str | None:
+    try:
+        return (proc_sys / name.replace(".", "/")).read_text().strip()
+    except OSError:
+        return None
+
+
+def _turn_on(name: str, value: int) -> str:
+    return f"echo {name}={value} | sudo tee -a /etc/sysctl.d/60-humanwork-sandbox.conf && sudo sysctl --system"
+
+
+def check(proc_sys: Path = PROC_SYS) -> Iterator[Finding]:
+    release = platform.release()
+    yield Finding(
+        "kernel_too_old",
+        EVERY_MODE,
+        "Linux is 5.14 or later",
+        f"this is Linux {release}" if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST else None,
+        "boot a newer kernel",
+    )
+    groups = {
+        "user_namespaces_disabled": {
+            "user.max_user_namespaces": 32768,
+            "kernel.unprivileged_userns_clone": 1,
+        },
+        "namespace_disabled": {f"user.max_{kind}_namespaces": 32768 for kind in _OTHER_NAMESPACES},
+    }
+    for (blocker, settings), kinds in zip(groups.items(), ("user", ", ".join(_OTHER_NAMESPACES)), strict=True):
+        off = [name for name in settings if _setting(proc_sys, name) == "0"]
+        yield Finding(
+            blocker,
+            EVERY_MODE,
+            f"an unprivileged user can make {kinds} namespaces",
+            f"{' and '.join(off)} is 0" if off else None,
+            "; ".join(_turn_on(name, settings[name]) for name in off),
+        )
+
+
+def explain_launch(failure: str | None, bwrap: Path, proc_sys: Path = PROC_SYS) -> Iterator[Finding]:
+    """Whether AppArmor exempts bwrap shows only by trying, so it is blamed only for a failed trial."""
+    restricted = _setting(proc_sys, "kernel.apparmor_restrict_unprivileged_userns") == "1"
+    refused = bool(failure and re.search("bwrap: .*(Permission denied|not permitted|No permissions)", failure))
+    profile = f"abi <abi/4.0>, profile humanwork-bwrap {bwrap} flags=(unconfined) {{ userns, }}"
+    file = "/etc/apparmor.d/humanwork-bwrap"
+    yield Finding(
+        "apparmor_blocks_userns",
+        EVERY_MODE,
+        "AppArmor lets bwrap use user namespaces",
+        f"AppArmor restricts them, as on Ubuntu 24.04 ({failure})" if restricted and refused else None,
+        f"echo '{profile}' | sudo tee {file} && sudo apparmor_parser -r {file}",
+    )
+    yield Finding(
+        "sandbox_launch_failed",
+        EVERY_MODE,
+        "a trial sandbox reaches the gate, confined as planned",
+        None if restricted and refused else failure,
+        "remove the cause; in a container, allow nested namespaces and an unmasked /proc, or use a virtual machine",
+    )

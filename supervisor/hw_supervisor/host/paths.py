@@ -1,0 +1,61 @@
+"""Checks on who can reach, and who can change, the files that the supervisor depends on."""
+
+import os
+import shlex
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from hw_supervisor import linux
+from hw_supervisor.host.findings import ENFORCING, EVERY_MODE, Finding
+
+
+def writable_by_others(path: Path) -> Path | None:
+    """The first of `path` and its parents that someone other than root could change."""
+    for part in (path, *path.parents):
+        try:
+            status = part.stat()
+        except OSError:
+            continue
+        if status.st_uid != 0 or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            return part
+    return None
+
+
+def _impassable(path: Path) -> Path | None:
+    for parent in reversed(path.parents):
+        try:
+            if not parent.stat().st_mode & stat.S_IXOTH:
+                return parent
+        except OSError:
+            return None
+    return None
+
+
+def check(sandbox_root: Path, trusted: Iterable[Path], bound: Iterable[Path]) -> Iterator[Finding]:
+    """`trusted` is what the supervisor executes or obeys; `bound` is what bwrap must open."""
+    if linux.is_privileged():
+        closed = next(filter(None, map(_impassable, (sandbox_root, *bound))), None)
+        yield Finding(
+            "path_unreachable",
+            EVERY_MODE,
+            "a leased uid can reach the sandbox root and the runtimes",
+            f"{closed} is closed to other users, and bwrap runs as one" if closed else None,
+            f"move what lies there to /var/lib or /opt, or run chmod o+x {shlex.quote(str(closed))}",
+        )
+    existing = next(path for path in (sandbox_root, *sandbox_root.parents) if os.path.exists(path))
+    yield Finding(
+        "sandbox_root_noexec",
+        EVERY_MODE,
+        "programs can run from the sandbox root",
+        f"{existing} is mounted noexec" if os.statvfs(existing).f_flag & os.ST_NOEXEC else None,
+        "put the sandbox root (TMPDIR, for a private stack) on a filesystem without noexec",
+    )
+    writable = next(filter(None, map(writable_by_others, (sandbox_root.parent, *trusted, *bound))), None)
+    yield Finding(
+        "binary_path_writable",
+        ENFORCING,
+        "only root can change the programs, the manifest and the runtimes",
+        f"someone other than root can change {writable}" if writable else None,
+        f"install under /opt as root, or run chown root: and chmod go-w on {shlex.quote(str(writable))}",
+    )

@@ -1,0 +1,64 @@
+"""Finishes what an earlier supervisor, or a failed cleanup, left behind."""
+
+import logging
+import time
+
+from hw_supervisor.hold import Holdings
+from hw_supervisor.parts import Parts
+
+log = logging.getLogger(__name__)
+
+#: The launchers of a supervisor that has just died need a moment to kill their sandboxes.
+_SWEEP_PATIENCE_SECONDS = 2
+
+
+class Janitor:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._retrying: list[tuple[Holdings, float]] = []
+        #: Past their TTL. What they hold stays out of use until the next start.
+        self.abandoned: list[Holdings] = []
+
+    @property
+    def pending(self) -> int:
+        return len(self._retrying)
+
+    def adopt(self, held: Holdings) -> None:
+        log.error("cleanup of %s failed, and will be retried: %r", held.name, held.failure)
+        self._retrying.append((held, time.monotonic() + self._parts.config.cleanup_ttl_seconds))
+
+    def retry(self) -> None:
+        for entry in list(self._retrying):
+            held, deadline = entry
+            if held.release().complete:
+                log.info("cleanup of %s succeeded", held.name)
+            elif time.monotonic() > deadline:
+                log.error("cleanup of %s is abandoned: %r", held.name, held.failure)
+                self.abandoned.append(held)
+            else:
+                continue
+            self._retrying.remove(entry)
+
+    def sweep(self) -> None:
+        """Runs at start-up, before any operation."""
+        parts = self._parts
+        cgroups = dict(parts.compute.sweep())
+        left = [
+            Holdings(parts, str(slot.path), slot.uid, slot, compute=cgroups.pop(slot.uid or 0, None))
+            for slot in parts.slots.sweep()
+        ]
+        left += [Holdings(parts, f"the cgroup of uid {uid}", uid, compute=lease) for uid, lease in cgroups.items()]
+        for held in left:
+            log.warning("sweeping %s", held.name)
+            if held.uid is not None:
+                parts.uids.reserve(held.uid)
+        deadline = time.monotonic() + _SWEEP_PATIENCE_SECONDS
+        while (left := [held for held in left if not held.release().complete]) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for held in left:
+            self.adopt(held)
+        parts.disk.sweep(after_crash=True)
+
+    def expire(self) -> None:
+        self._parts.stores.expire()
+        self._parts.disk.sweep(after_crash=False)

@@ -1,0 +1,86 @@
+"""The few kernel interfaces that Python's `os` module lacks."""
+
+import ctypes
+import errno
+import os
+from pathlib import Path
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.syscall.restype = ctypes.c_long
+
+# Calls from 424 up have the same number on every architecture.
+QUOTACTL_FD = 443
+_LANDLOCK_CREATE_RULESET = 444
+
+CAPABILITIES = {"CAP_CHOWN": 0, "CAP_SETGID": 6, "CAP_SETUID": 7, "CAP_NET_ADMIN": 12, "CAP_SYS_ADMIN": 21}
+
+FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def syscall(number: int, *args: int | ctypes.Array[ctypes.c_char]) -> int:
+    words = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in (number, *args)]
+    return _checked(_libc.syscall(*words))
+
+
+def syncfs(fd: int) -> None:
+    _checked(_libc.syncfs(fd))
+
+
+def landlock_abi() -> int:
+    """0 where the kernel has no Landlock."""
+    try:
+        return syscall(_LANDLOCK_CREATE_RULESET, 0, 0, 1)
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EOPNOTSUPP):
+            return 0
+        raise
+
+
+def read_text(path: str, dir_fd: int | None = None) -> str:
+    """A small file in /proc or /sys."""
+    fd = os.open(path, os.O_RDONLY, dir_fd=dir_fd)
+    try:
+        return os.read(fd, 65536).decode(errors="replace")
+    finally:
+        os.close(fd)
+
+
+def write_text(path: str, text: str, dir_fd: int | None = None) -> None:
+    fd = os.open(path, os.O_WRONLY, dir_fd=dir_fd)
+    try:
+        os.write(fd, text.encode())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(fd)
+
+
+def read_table(path: str, dir_fd: int | None = None) -> dict[str, list[str]]:
+    """A file of `name value...` lines, such as /proc/self/status or cpu.stat."""
+    rows = (line.split() for line in read_text(path, dir_fd).splitlines())
+    return {row[0].removesuffix(":"): row[1:] for row in rows if row}
+
+
+def missing_capabilities(*names: str) -> list[str]:
+    effective = int(read_table("/proc/self/status")["CapEff"][0], 16)
+    return [name for name in names if not effective >> CAPABILITIES[name] & 1]
+
+
+def is_privileged() -> bool:
+    return os.geteuid() == 0 or not missing_capabilities("CAP_SETUID")
+
+
+def is_gone(path: Path | str) -> bool:
+    """Unlike `not exists()`, true only if the kernel says that there is no such file."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return error.errno == errno.ENOENT
+    return False

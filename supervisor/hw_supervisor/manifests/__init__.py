@@ -1,0 +1,29 @@
+"""The shipped manifests, and loading the one that the configuration names."""
+
+from pathlib import Path
+
+from hw_spec.config import SupervisorConfig
+from hw_spec.manifest import LoadedManifest
+from hw_spec.result import Mode
+from hw_spec.wire import read_file
+
+_HERE = Path(__file__).parent
+
+
+def shipped(mode: Mode) -> bytes:
+    """The base manifest. Development adds the toolbox, as its default runtime."""
+    base = (_HERE / "base.toml").read_bytes()
+    if mode != "development":
+        return base
+    toolbox = (_HERE / "toolbox.toml").read_bytes()
+    return base.replace(b'defaultRuntime = "python"', b'defaultRuntime = "toolbox"') + toolbox
+
+
+def load(config: SupervisorConfig) -> LoadedManifest:
+    if config.manifest:
+        loaded = LoadedManifest.parse(read_file(Path(config.manifest)), config.manifest)
+    else:
+        loaded = LoadedManifest.parse(shipped(config.mode), "the shipped manifest")
+    if config.manifest_overlay:
+        return loaded.with_overlay(read_file(Path(config.manifest_overlay)), config.manifest_overlay)
+    return loaded

@@ -1,0 +1,138 @@
+"""Step 2: a policy becomes a shape and a binding. Pure and deterministic.
+
+The shape is fixed when the sandbox is launched, and names no operation. The binding is applied
+at the gate. That split is what allows a sandbox to be started before its operation arrives.
+"""
+
+import base64
+import json
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from string import Template
+from typing import Any
+
+from hw_spec.dispatch import ARTIFACT_READ_MAX_BYTES, ArtifactRead, ArtifactWrite, ExecArgv
+from hw_spec.hashing import canonical_digest
+from hw_spec.limits import MIB, Limits, cpu_share
+from hw_spec.manifest import Runtime
+from hw_supervisor.admit import Policy
+from hw_supervisor.runtimes import ETC_FILES, HOME, HOSTNAME, SANDBOX_UID, RuntimeRoot
+
+#: Descriptor 3 is the control socket.
+SECCOMP_FD = 4
+TMPFS_PATHS = ("/tmp", "/workspace/tmp", "/dev/shm")
+#: Hard limits lie this far above the caps. A refused write can leave usage below its limit, so
+#: only usage that may pass the cap shows that a program tried to.
+CAP_MARGIN_BYTES = MIB
+#: Sizes are rounded down to this, because the kernel would round them up.
+BLOCK_BYTES = 4096
+
+#: The kernel opens a program's dynamic loader for execution too.
+_LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
+# A core limit of 1 also keeps the kernel from piping a crash to the host's core handler.
+_RLIMITS = {"CORE": 1, "NOFILE": 8192}
+
+_ISOLATION = (
+    *(
+        "--unshare-user",
+        "--unshare-pid",
+        "--unshare-net",
+        "--unshare-ipc",
+        "--unshare-uts",
+        "--unshare-cgroup",
+    ),
+    *("--disable-userns", "--new-session", "--die-with-parent", "--as-pid-1", "--clearenv"),
+    *("--cap-drop", "ALL", "--seccomp", str(SECCOMP_FD)),
+    *("--uid", str(SANDBOX_UID), "--gid", str(SANDBOX_UID), "--hostname", HOSTNAME),
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    #: bwrap's arguments. It starts in the slot, so relative sources name the slot's folders.
+    arguments: tuple[str, ...]
+    etc_name: str
+    hash: str
+
+
+@dataclass(frozen=True)
+class Binding:
+    request: dict[str, Any]
+    stdin: bytes = b""
+
+    def encode(self, rlimits: dict[str, int]) -> bytes:
+        request = self.request
+        if "exec_argv" in request:
+            limits = [{"resource": name, "value": value} for name, value in (_RLIMITS | rlimits).items()]
+            request = {"exec_argv": request["exec_argv"] | {"rlimits": limits}}
+        return json.dumps(request, ensure_ascii=False).encode()
+
+
+def whole_blocks(size: int) -> int:
+    return size - size % BLOCK_BYTES
+
+
+@lru_cache(maxsize=256)
+def shape(root: RuntimeRoot, workspace_max_bytes: int) -> Shape:
+    size = str(whole_blocks(workspace_max_bytes) + CAP_MARGIN_BYTES)
+    mounts = ["--proc", "/proc", "--dev", "/dev"]
+    for path in TMPFS_PATHS:
+        mounts += ["--size", size, "--tmpfs", path]
+    mounts += ["--dir", HOME, "--ro-bind", "etc", "/etc", "--ro-bind", "bin", "/runtime/bin"]
+    mounts += ["--ro-bind", "input", "/workspace/input"]
+    mounts += ["--bind", "output", "/workspace/output", "--bind", "logs", "/workspace/logs"]
+    for bind in root.binds:
+        mounts += ["--ro-bind", bind.source, bind.target]
+    for link in root.links:
+        mounts += ["--symlink", link.source, link.target]
+    # bwrap leaves both writable, and without a size.
+    mounts += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/"]
+
+    rules = {
+        "--list": ["/"],
+        "--read": ["/etc", "/proc"],
+        "--device": ["/dev"],
+        "--run": ["/runtime/bin", "/workspace/input", *(bind.target for bind in root.binds)],
+        "--write": ["/workspace/output", "/workspace/logs", *TMPFS_PATHS],
+        "--show": ["/proc/self/ns/net", "/proc", *TMPFS_PATHS],
+    }
+    init = [
+        "/runtime/bin/sandbox-init",
+        *(w for flag, paths in rules.items() for p in paths for w in (flag, p)),
+    ]
+    arguments = (*_ISOLATION, *mounts, "--", *init, "--", "/runtime/bin/capability-shell", "--protocol=json")
+    return Shape(arguments, root.etc_name, canonical_digest({"bwrap": arguments, "etc": ETC_FILES}))
+
+
+def binding(policy: Policy, runtime: Runtime | None) -> Binding:
+    match policy.args:
+        case ArtifactRead(path=path, offset=offset, length=length):
+            read = {"path": path, "offset": offset, "length": length, "maxLength": ARTIFACT_READ_MAX_BYTES}
+            return Binding({"artifact_read": read})
+        case ArtifactWrite(path=path, content_base64=content):
+            return Binding({"artifact_write": {"path": path}}, base64.b64decode(content))
+        case ExecArgv(argv=argv, cwd=cwd, stdin_base64=stdin):
+            assert runtime is not None
+            request = {
+                "argv": argv,
+                "env": [f"{name}={value}" for name, value in _environment(runtime, policy.limits).items()],
+                "cwd": cwd,
+                "search": runtime.path,
+                "allowlist": policy.allowlist,
+                "helpers": [*runtime.helpers, *_LOADERS],
+            }
+            return Binding({"exec_argv": request}, base64.b64decode(stdin))
+
+
+def _environment(runtime: Runtime, limits: Limits) -> dict[str, str]:
+    memory = limits.memory_max_bytes // MIB
+    values = {"cpus": math.ceil(cpu_share(limits.cpu_max)), "memoryMiB": memory, "heapMiB": memory * 3 // 4}
+    base = {
+        "HOME": HOME,
+        "LANG": "C.UTF-8",
+        "PATH": ":".join(runtime.path),
+        "TMPDIR": "/tmp",
+        "USER": "sandbox",
+    }
+    return base | {name: Template(value).substitute(values) for name, value in runtime.env.items()}

@@ -1,0 +1,6 @@
+"""The files that a run keeps between its operations: inert copies, with a quota and a TTL.
+
+stores/<org>/<run>/index.json     the truth: which path is which blob
+stores/<org>/<run>/files/blobs/   written once by the daemon, never changed
+stores/<org>/<run>/files/views/   trees of hard links to blobs, lent to slots as their input
+"""

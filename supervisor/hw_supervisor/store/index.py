@@ -1,0 +1,91 @@
+"""A store's list of files, and its format on disk."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from hw_spec.hashing import digest
+
+VERSION = 1
+
+
+class Stored(NamedTuple):
+    blob: str
+    size: int
+    sha256: str
+    executable: bool
+
+
+Files = Mapping[str, Stored]
+
+
+def parents(path: str) -> Iterator[str]:
+    """The folders that hold `path`, innermost first."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def folders(paths: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for path in paths:
+        for parent in parents(path):
+            if parent in found:
+                break
+            found.add(parent)
+    return found
+
+
+@dataclass(frozen=True)
+class Index:
+    """One immutable state of a store."""
+
+    store_id: str
+    specialist_id: str | None
+    files: Files = field(default_factory=dict)
+
+    @cached_property
+    def hash(self) -> str:
+        """The `inputHash`. For these values `json.dumps` gives the RFC 8785 form, and far faster."""
+        rows = [{"path": p, "sha256": f.sha256, "sizeBytes": f.size} for p, f in sorted(self.files.items())]
+        return digest(json.dumps(rows, ensure_ascii=False, separators=(",", ":")).encode())
+
+    def merged(self, new: Files) -> "Index":
+        """The last writer wins, also where a file takes a folder's name or a folder a file's."""
+        taken = folders(new)
+        kept = {
+            path: file
+            for path, file in self.files.items()
+            if path not in taken and not any(parent in new for parent in parents(path))
+        }
+        return replace(self, files=kept | dict(new))
+
+    def save(self, path: Path, durably: bool) -> None:
+        value = {
+            "storeVersion": VERSION,
+            "storeId": self.store_id,
+            "specialistId": self.specialist_id,
+            "files": self.files,
+        }
+        draft = path.with_suffix(".draft")
+        with draft.open("wb") as file:
+            file.write(json.dumps(value).encode())
+            if durably:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+
+    @classmethod
+    def load(cls, path: Path) -> "Index":
+        """Raises ValueError for a file that is damaged, or from a newer release."""
+        try:
+            value = json.loads(path.read_bytes())
+            if value["storeVersion"] != VERSION:
+                raise ValueError(f"its format is version {value['storeVersion']!r}, from a newer release")
+            files = {name: Stored(*entry) for name, entry in value["files"].items()}
+            return cls(value["storeId"], value["specialistId"], files)
+        except (KeyError, TypeError, AttributeError, json.JSONDecodeError):
+            raise ValueError("its index is damaged") from None

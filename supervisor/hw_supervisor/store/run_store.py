@@ -1,0 +1,166 @@
+"""One run's store: lending snapshots of it, and adding to it."""
+
+import contextlib
+import hashlib
+import os
+import secrets
+import shutil
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from hw_spec.manifest import StorePolicy
+from hw_spec.reasons import Reason
+from hw_supervisor import linux
+from hw_supervisor.endings import Ending
+from hw_supervisor.resources import Disk
+from hw_supervisor.store.index import Files, Index, Stored, folders
+
+INDEX = "index.json"
+#: With more new files than this, flushing the filesystem once is faster than flushing each.
+_FLUSH_EACH_UP_TO = 32
+
+
+@dataclass
+class View:
+    """A tree of hard links that shows `files`. It has one user at a time, so it never changes in use."""
+
+    path: Path
+    files: Files
+
+    def show(self, files: Files, blobs: Path) -> None:
+        if files is self.files:
+            return
+        had, needs = folders(self.files), folders(files)
+        for name, file in self.files.items():
+            if files.get(name) != file:
+                os.unlink(f"{self.path}/{name}")
+        for name in sorted(had - needs, reverse=True):
+            os.rmdir(f"{self.path}/{name}")
+        for name in sorted(needs - had):
+            os.mkdir(f"{self.path}/{name}")
+        for name, file in files.items():
+            if self.files.get(name) != file:
+                os.link(f"{blobs}/{file.blob}", f"{self.path}/{name}")
+        self.files = files
+
+    def move(self, path: Path) -> None:
+        self.path = self.path.rename(path)
+
+
+class RunStore:
+    def __init__(self, path: Path, index: Index, policy: StorePolicy, disk: Disk) -> None:
+        self.path = path
+        self.index = index
+        self.users = 0
+        self._policy = policy
+        self._disk = disk
+        self._blobs = path / "files" / "blobs"
+        self._views = path / "files" / "views"
+        self._idle: View | None = None
+        self._furnished = False
+        self._mutex = threading.Lock()
+
+    def _furnish(self) -> None:
+        """Makes room for files on first need, and drops what a crash left unlisted."""
+        if self._furnished:
+            return
+        self._blobs.parent.mkdir(exist_ok=True)
+        self._disk.limit_store(self._blobs.parent, self._policy)
+        self._blobs.mkdir(exist_ok=True)
+        shutil.rmtree(self._views, ignore_errors=True)
+        self._views.mkdir()
+        for name in set(os.listdir(self._blobs)) - {file.blob for file in self.index.files.values()}:
+            (self._blobs / name).unlink()
+        self._furnished = True
+
+    def lend(self, place: Path) -> tuple[Index, View | None]:
+        """Makes `place` a snapshot. The cost follows what changed, not what the store holds."""
+        with self._mutex:
+            if not self.index.files:
+                place.mkdir()
+                return self.index, None
+            self._furnish()
+            view, self._idle = self._idle, None
+            if view is None:
+                view = View(self._views / secrets.token_hex(8), {})
+                view.path.mkdir()
+            try:
+                view.show(self.index.files, self._blobs)
+                view.move(place)
+            except OSError:
+                shutil.rmtree(view.path, ignore_errors=True)
+                raise
+            return self.index, view
+
+    def take_back(self, view: View) -> None:
+        """Keeps one view for the next operation. Any other stays in its slot, and goes with it."""
+        with self._mutex, contextlib.suppress(OSError):
+            if self._idle is None:
+                view.move(self._views / secrets.token_hex(8))
+                self._idle = view
+                try:
+                    view.show(self.index.files, self._blobs)  # lets go of replaced files
+                except OSError:
+                    self._idle = None
+                    shutil.rmtree(view.path)
+
+    def write_blob(self, chunks: Iterable[bytes], executable: bool) -> Stored:
+        """A fresh file, with its size and hash taken from the bytes as they are written."""
+        with self._mutex:
+            self._furnish()
+        name, total, size = secrets.token_hex(12), hashlib.sha256(), 0
+        path = f"{self._blobs}/{name}"
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o555 if executable else 0o444)
+        try:
+            with open(fd, "wb") as file:
+                for chunk in chunks:
+                    total.update(chunk)
+                    size += file.write(chunk)
+        except BaseException:
+            os.unlink(path)
+            raise
+        return Stored(name, size, "sha256:" + total.hexdigest(), executable)
+
+    def discard(self, files: Iterable[Stored]) -> None:
+        for file in files:
+            (self._blobs / file.blob).unlink(missing_ok=True)
+
+    def commit(self, new: Files) -> None:
+        """Adds all of `new` durably, or none of it."""
+        with self._mutex:
+            before = self.index
+            try:
+                after = before.merged(new)
+                size = sum(file.size for file in after.files.values())
+                entries = len(after.files) + len(folders(after.files))
+                if size > self._policy.max_bytes or entries > self._policy.max_entries:
+                    raise self.full()
+                if len(new) > _FLUSH_EACH_UP_TO:
+                    _flush(self._blobs, whole_filesystem=True)
+                else:
+                    for path in (*(self._blobs / file.blob for file in new.values()), self._blobs):
+                        _flush(path)
+                after.save(self.path / INDEX, durably=True)
+            except BaseException:
+                self.discard(new.values())
+                raise
+            self.index = after
+            _flush(self.path)
+            self.discard(file for name, file in before.files.items() if after.files.get(name) is not file)
+
+    def full(self) -> Ending:
+        return Ending(
+            Reason.RUN_STORE_FULL,
+            f"A run may keep {self._policy.max_bytes} bytes in {self._policy.max_entries} files and folders, so "
+            "this operation's files were not kept. Overwrite large files with empty ones, or start a new run.",
+        )
+
+
+def _flush(path: Path, whole_filesystem: bool = False) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        (linux.syncfs if whole_filesystem else os.fsync)(fd)
+    finally:
+        os.close(fd)

@@ -1,0 +1,78 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hw_spec.dispatch import HANDLER_ARGS, Dispatch
+from hw_spec.manifest import LoadedManifest
+from hw_supervisor import manifests
+from hw_supervisor.admit import admit
+from hw_supervisor.endings import Ending
+
+EXTRA = b"""
+[operations.typo]
+handler = "exec_argw"
+workspace = "read"
+networks = ["off"]
+
+[operations.run_tests]
+handler = "exec_argv"
+workspace = "read"
+networks = ["off"]
+"""
+MANIFEST = LoadedManifest.parse(manifests.shipped("development") + EXTRA, "").manifest
+PROGRAMS = MANIFEST.runtimes["toolbox"].programs
+
+
+def admitted(**fields):
+    base = {"schemaVersion": 1, "orgId": "a", "runId": "r", "opId": "o", "op": "exec_argv", "args": {"argv": ["true"]}}
+    return admit(Dispatch.from_wire(base | fields), MANIFEST)
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason", "advice"),
+    [
+        ({"op": "exec_arg"}, "unknown_operation", "did you mean 'exec_argv'"),
+        ({"op": "typo"}, "handler_missing", "exec_argw"),
+        ({"op": "run_tests", "args": {"shell": "ls"}}, "invalid_args", "no raw shell"),
+        ({"runtime": "pyhton"}, "unknown_runtime", "did you mean 'python'"),
+        ({"network": "proxy-only"}, "proxy_only_unavailable", "network"),
+        ({"limits": {"pidsMax": 1025}}, "limit_above_ceiling", "limits.pidsMax: ask for at most 1024"),
+        ({"limits": {"cpuMax": "5000 1000"}}, "limit_above_ceiling", "limits.cpuMax"),
+        ({"executableAllowlist": ["true", "dd"]}, "allowlist_widened", "'dd'"),
+        ({"executableAllowlist": ["/tmp/true"]}, "allowlist_widened", "/tmp/true"),
+        ({"executableAllowlist": []}, "executable_not_allowed", "none"),
+        ({"executableAllowlist": ["git"]}, "executable_not_allowed", "git"),
+        ({"runtime": "python"}, "executable_not_allowed", "python3"),
+        ({"args": {"argv": ["sh", "-c", "id"]}}, "executable_not_allowed", "no raw shell"),
+        ({"args": {"argv": ["/workspace/output/true"]}}, "executable_not_allowed", "allowlist"),
+        ({"args": {"argv": ["/usr/bin/../bin/true"]}}, "executable_not_allowed", "allowlist"),
+        ({"args": {"argv": ["./true"]}}, "executable_not_allowed", "allowlist"),
+    ],
+)
+def test_denials(fields, reason, advice):
+    with pytest.raises(Ending, match=advice) as caught:
+        admitted(**fields)
+    assert (caught.value.reason, caught.value.reason.status) == (reason, "denied")
+
+
+@pytest.mark.parametrize("mode", ["development", "production"])
+def test_every_shipped_operation_has_a_handler(mode):
+    operations = LoadedManifest.parse(manifests.shipped(mode), "").manifest.operations
+    assert {entry.handler for entry in operations.values()} == HANDLER_ARGS.keys()
+
+
+def test_an_artifact_operation_may_execute_nothing():
+    policy = admitted(op="artifact_read", args={"path": "x"})
+    assert (policy.runtime, policy.allowlist, policy.network, policy.writes_store) == (None, (), "off", False)
+
+
+def test_a_small_workspace_shrinks_its_parts():
+    limits = admitted(limits={"workspaceMaxBytes": 8192}).limits
+    assert limits.workspace_output_max_bytes == limits.workspace_logs_max_bytes == 8192
+
+
+@given(st.lists(st.sampled_from(PROGRAMS), max_size=5))
+def test_a_dispatch_gets_exactly_the_part_of_the_allowlist_that_it_names(names):
+    narrowed = admitted(executableAllowlist=["/usr/bin/true", *names]).allowlist
+    assert set(narrowed) <= set(admitted().allowlist)
+    assert {path.rpartition("/")[2] for path in narrowed} == {"true", *names}

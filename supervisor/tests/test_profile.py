@@ -1,0 +1,112 @@
+"""The bwrap profile, and the mounts that it refuses."""
+
+import os
+import socket
+
+import pytest
+
+from hw_client.run import Run
+from hw_spec.errors import InputError
+from hw_spec.manifest import Runtime
+from hw_supervisor import plan
+from hw_supervisor.mounts import Bind, MountPolicy
+from hw_supervisor.runtimes import RuntimeRoot
+
+ROOT = "/var/lib/humanwork-sandbox"
+
+
+def binds(*paths, key="binds"):
+    return MountPolicy(ROOT).binds("r", Runtime.from_wire({"programs": ["x"], key: list(map(str, paths))}), "m.toml")
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("/", "/home", "/home/someone/project", "/root", "/root/.ssh", "/srv/.ssh", "/srv/x/.aws/credentials"),
+        *("/run", "/var/run", "/var/run/docker.sock", "/var", "/etc", "/etc/ssl", "/etc/shadow", "/etc/passwd"),
+        *(
+            "/proc",
+            "/sys/fs/cgroup",
+            "/dev",
+            "/tmp",
+            "/workspace/x",
+            "/runtime",
+            ROOT,
+            f"{ROOT}/runs/other",
+            "/var/lib",
+        ),
+    ],
+)
+def test_a_forbidden_mount_is_refused(path):
+    with pytest.raises(InputError, match=r"m.toml: runtimes.r.binds: .*(would expose|makes itself)"):
+        binds(path)
+
+
+@pytest.mark.parametrize("target", ["/", "/home", "/etc", "/run", "/var/run"])
+@pytest.mark.parametrize("key", ["binds", "optionalBinds"])
+def test_also_through_a_symlink(open_folder, target, key):
+    (open_folder / "innocent").symlink_to(target)
+    with pytest.raises(InputError, match="would expose"):
+        binds(open_folder / "innocent", key=key)
+
+
+@pytest.mark.parametrize("inside", [".git", "a/b/c/.ssh", "a/.aws", "a/docker.sock"])
+def test_also_through_a_parent_folder(open_folder, inside):
+    (open_folder / inside).mkdir(parents=True)
+    with pytest.raises(InputError, match=f"would expose .*{inside}"):
+        binds(open_folder)
+
+
+def test_a_socket_is_refused_under_any_name(open_folder):
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(open_folder / "control"))
+        for path in (open_folder, open_folder / "control"):
+            with pytest.raises(InputError, match="a socket"):
+                binds(path)
+
+
+def test_the_path_that_was_checked_is_the_one_that_is_bound(open_folder):
+    (open_folder / "v1").mkdir()
+    (open_folder / "current").symlink_to("v1")
+    assert Bind(f"{open_folder}/current", f"{open_folder}/v1") in binds(open_folder / "current")
+
+
+def test_only_an_optional_bind_may_be_missing():
+    assert binds("/opt/no-such-folder", key="optionalBinds") == binds()
+    with pytest.raises(InputError, match="does not exist"):
+        binds("/opt/no-such-folder")
+
+
+def test_the_profile_hash_follows_the_shape():
+    usr = RuntimeRoot("a", (Bind("/usr", "/usr"),))
+    make = plan.shape.__wrapped__
+    assert make(usr, 1 << 20) == make(usr, 1 << 20)
+    assert len({make(usr, 1 << 20).hash, make(usr, 1 << 21).hash, make(RuntimeRoot(), 1 << 20).hash}) == 3
+
+
+def test_the_root_is_synthetic(python):
+    result = python("import os; print(*os.listdir('/')); print(*os.listdir('/etc')); print(open('/etc/passwd').read())")
+    top, etc, *users = result.stdout.strip().splitlines()
+    assert set(top.split()) - {"bin", "lib", "lib32", "lib64", "sbin"} == {
+        *("dev", "etc", "proc", "runtime", "tmp", "usr", "workspace")
+    }
+    assert {"passwd", "group", "nsswitch.conf"} <= set(etc.split())
+    assert not {"shadow", "ssh", "hostname", "resolv.conf", "machine-id"} & set(etc.split())
+    assert [user.split(":")[0] for user in users] == ["sandbox"]
+
+
+def test_only_the_workspace_and_the_temporary_folders_are_mounted_writable(python):
+    rows = [line.split() for line in python("print(open('/proc/mounts').read())").stdout.strip().splitlines()]
+    writable = {point for _, point, kind, options, *_ in rows if options.startswith("rw")}
+    devices = {point for point in writable if os.path.dirname(point) == "/dev" and point != "/dev/shm"}
+    assert writable - devices == {"/proc", "/tmp", "/dev/shm", "/workspace/tmp", "/workspace/output", "/workspace/logs"}
+    assert devices == {f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty", "pts")}
+
+
+def test_an_operator_can_add_a_runtime(own_stack, open_folder):
+    (open_folder / "lib").mkdir()
+    (open_folder / "lib/answer.py").write_text("print(42)")
+    added = f'[runtimes.mine]\nbinds = ["/usr", "{open_folder}/lib"]\nprograms = ["python3"]\n'
+    added += f'env = {{ PYTHONPATH = "{open_folder}/lib" }}\nlimits = {{ timeoutMs = 12345 }}\n'
+    result = Run(own_stack(append=added).connect(), "o").exec(["python3", "-m", "answer"], runtime="mine")
+    assert (result.stdout, result.limits.timeout_ms) == ("42\n", 12345)

@@ -1,0 +1,3 @@
+from hw_client.cli import main
+
+main()

@@ -1,0 +1,130 @@
+"""A development supervisor and worker, started as processes and stopped with their owner.
+
+This module imports nothing heavy, so that the daemons can load while their owner does.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from hw_spec.errors import refuse
+
+if TYPE_CHECKING:
+    from hw_client.client import Client
+
+#: Under root the worker becomes this uid, which no account and no sandbox has.
+_WORKER_UID = 1_899_999_999
+_START_SECONDS = 120
+_STOP_SECONDS = 30
+
+
+class StackError(Exception):
+    """A daemon did not start. The message has what it said."""
+
+
+class DevelopmentStack:
+    def __init__(
+        self,
+        root: Path | None = None,
+        port: int = 0,
+        settings: Mapping[str, str | int] | None = None,
+        show_logs: bool = False,
+    ) -> None:
+        """`settings` are further keys of the configuration's [supervisor] table."""
+        self.token = secrets.token_urlsafe()
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._show_logs = show_logs
+        try:
+            self._listener = socket.create_server(("127.0.0.1", port), backlog=1024)
+        except (OSError, OverflowError) as error:
+            raise refuse("--port", f"cannot listen on {port} ({error}); choose another, or 0 for any") from None
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.folder = Path(tempfile.mkdtemp(prefix="hw-sandbox-"))
+        self.folder.chmod(0o711)
+        self.root = Path(os.path.abspath(root or self.folder / "root"))
+        self.socket = self.folder / "supervisor.sock"
+        self.config = self.folder / "config.toml"
+        self.log = self.folder / "log"
+        self._settings = {"mode": "development", "root": str(self.root), **(settings or {})}
+
+    def __enter__(self) -> Self:
+        try:
+            lines = ["configVersion = 1", _setting("socket", str(self.socket)), "[supervisor]"]
+            lines += [_setting(key, value) for key, value in self._settings.items()]
+            lines += ["[worker]", _setting("user", str(_WORKER_UID))] if os.geteuid() == 0 else []
+            self.config.write_text("\n".join(lines), errors="replace")
+            self.log.touch(0o600)
+            with self._listener:
+                self.start("worker", self._listener.fileno())
+            self.start("supervisor")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def command(self, daemon: str) -> list[str]:
+        # -P keeps the current folder, which may hold the code to be sandboxed, off the import path.
+        return [sys.executable, "-P", "-m", f"hw_{daemon}", "serve", "--config", str(self.config)]
+
+    def start(self, daemon: str, listen_fd: int | None = None) -> None:
+        """Each daemon stops when its stdin closes, so none outlives an owner that is killed."""
+        dropped = ("SANDBOX_WORKER_", "HUMANWORK_SANDBOX_ROOT", "NOTIFY_SOCKET")
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+        options = ["--stop-with-stdin"]
+        if listen_fd is not None:
+            options += ["--listen-fd", str(listen_fd)]
+            environment["SANDBOX_WORKER_TOKEN"] = self.token
+        with self.log.open("ab") as log:
+            self.processes[daemon] = subprocess.Popen(
+                [*self.command(daemon), *options],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=None if self._show_logs else log,
+                env=environment,
+                pass_fds=() if listen_fd is None else (listen_fd,),
+                start_new_session=True,
+            )
+
+    def connect(self) -> "Client":
+        """Waits until the supervisor answers through the worker. It may answer that it is not ready."""
+        from hw_client.client import Client, WorkerError
+
+        client = Client(self.url, self.token)
+        deadline = time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline and not self.has_stopped():
+            with contextlib.suppress(WorkerError):
+                if client.health().mode:
+                    return client
+            time.sleep(0.01)
+        said = [line for line in self.log.read_text(errors="replace").splitlines() if ": serving " not in line]
+        raise StackError("\n".join(["The development stack did not start.", *said[-10:]]))
+
+    def has_stopped(self) -> bool:
+        return any(process.poll() is not None for process in self.processes.values())
+
+    def __exit__(self, *_: object) -> None:
+        self._listener.close()
+        for process in self.processes.values():
+            assert process.stdin
+            process.stdin.close()
+        for process in self.processes.values():
+            try:
+                process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _setting(key: str, value: str | int) -> str:
+    return f"{key} = {json.dumps(value, ensure_ascii=False)}"

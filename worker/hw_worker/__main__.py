@@ -1,0 +1,3 @@
+from hw_worker.cli import main
+
+main()

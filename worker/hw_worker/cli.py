@@ -1,0 +1,50 @@
+"""The `hw-worker` command."""
+
+import asyncio
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, CycloptsError, Parameter
+
+import hw_spec
+from hw_spec.config import DEFAULT_CONFIG, Config
+from hw_spec.errors import InputError
+from hw_spec.text import inert
+from hw_worker import server
+
+app = App(
+    name="hw-worker",
+    help="The HTTP service in front of the sandbox supervisor.",
+    version=hw_spec.__version__,
+    default_parameter=Parameter(negative=()),
+)
+
+
+@app.command
+def serve(
+    *,
+    config: Path = DEFAULT_CONFIG,
+    listen_fd: Annotated[int | None, Parameter(show=False)] = None,
+    stop_with_stdin: Annotated[bool, Parameter(show=False)] = False,
+) -> int:
+    """Serve until SIGTERM. Tokens come from worker.tokenFile, or else from SANDBOX_WORKER_TOKEN.
+
+    Parameters
+    ----------
+    config: The configuration file.
+    """
+    logging.basicConfig(level=logging.INFO, format="hw-worker: %(message)s")
+    asyncio.run(server.serve(Config.load(config), listen_fd, stop_with_stdin))
+    return 0
+
+
+def main() -> None:
+    try:
+        sys.exit(app(exit_on_error=False))
+    except CycloptsError:
+        sys.exit(2)
+    except InputError as error:
+        print(f"hw-worker: {inert(str(error))}", file=sys.stderr)
+        sys.exit(2)
