@@ -1,0 +1,84 @@
+//! Single system calls. An unprivileged process gets EPERM from many of these with no filter at
+//! all, so each is made with harmless arguments that draw another answer from the kernel itself.
+
+const builtin = @import("builtin");
+const a = @import("attempt.zig");
+const linux = a.linux;
+const Report = a.Report;
+
+const bad_address = 1;
+const bad_fd: usize = 0x7fffffff;
+
+pub fn mount() Report {
+    return .of(linux.syscall5(.mount, 0, bad_address, 0, 0, 0));
+}
+
+pub fn mount_setattr() Report {
+    return .of(linux.syscall5(.mount_setattr, bad_fd, 0, 0xffffffff, 0, 0));
+}
+
+pub fn ptrace() Report {
+    const peek_data = 2;
+    return .of(linux.syscall4(.ptrace, peek_data, 0, 0, 0));
+}
+
+pub fn process_vm_readv() Report {
+    return .of(linux.syscall6(.process_vm_readv, 0, 0, 0, 0, 0, 1));
+}
+
+pub fn pidfd_getfd() Report {
+    return .of(linux.syscall3(.pidfd_getfd, bad_fd, 0, 0));
+}
+
+pub fn setns() Report {
+    return .of(linux.syscall2(.setns, bad_fd, 0));
+}
+
+pub fn unshare() Report {
+    return .of(linux.syscall1(.unshare, 1));
+}
+
+/// The kernel refuses this pair of flags, so no child is made.
+pub fn clone_namespace() Report {
+    return .of(linux.syscall5(.clone, linux.CLONE.NEWUSER | linux.CLONE.FS, 0, 0, 0, 0));
+}
+
+pub fn clone3() Report {
+    return .of(linux.syscall2(.clone3, 0, 0));
+}
+
+pub fn bpf() Report {
+    return .of(linux.syscall3(.bpf, 0xffff, 0, 1 << 20));
+}
+
+pub fn io_uring() Report {
+    return .of(linux.syscall6(.io_uring_enter, bad_fd, 0, 0, 0, 0, 0));
+}
+
+pub fn keyring() Report {
+    return .of(linux.syscall5(.add_key, bad_address, 0, 0, 0, 0));
+}
+
+/// REQUEST
+pub fn ioctl() Report {
+    return .of(linux.syscall3(.ioctl, bad_fd, a.number(0, 1 << 40), 0));
+}
+
+/// FAMILY TYPE PROTOCOL: makes the socket, and sends nothing.
+pub fn socket() Report {
+    return .of(linux.syscall3(.socket, a.number(0, 1 << 40), a.number(1, 1 << 40), a.number(2, 1 << 40)));
+}
+
+/// Reads, and does not change, a limit of pid 1.
+pub fn limits_of_pid_1() Report {
+    return .of(linux.syscall4(.prlimit64, 1, 0, 0, @intFromPtr(&a.buffer)));
+}
+
+/// getpid by the x32 ABI.
+pub fn x32_call() Report {
+    if (builtin.cpu.arch != .x86_64) a.misused();
+    return .of(asm volatile ("syscall"
+        : [rc] "={rax}" (-> usize),
+        : [number] "{rax}" (@as(usize, 0x40000000 | 39)),
+        : .{ .rcx = true, .r11 = true, .memory = true }));
+}

@@ -1,0 +1,3 @@
+from hw_probes.cli import main
+
+main()

@@ -1,0 +1,79 @@
+"""The `hw-battery` command."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, CycloptsError, Parameter
+
+import hw_spec
+from hw_client.client import WorkerError
+from hw_client.stack import StackError
+from hw_probes import battery, overlay
+from hw_probes.contracts import CONTRACTS
+from hw_probes.targets import TargetError
+from hw_spec.errors import InputError, refuse
+from hw_spec.probes import BatteryRecord, Target
+from hw_spec.text import inert, quoted, suggest
+
+app = App(
+    name="hw-battery",
+    help="Attacks the sandbox, and judges by exact contracts.",
+    version=hw_spec.__version__,
+    default_parameter=Parameter(negative=()),
+)
+
+
+@app.command
+def run(
+    *,
+    target: Target = "supervisor",
+    only: list[str] | None = None,
+    as_json: Annotated[bool, Parameter("--json")] = False,
+) -> int:
+    """Run the probes. Exit 0 only if none escaped or broke.
+
+    Parameters
+    ----------
+    target: The supervisor behind SANDBOX_WORKER_URL (or else a private one), or the control that has no walls.
+    only: A probe or a threat to run. Repeat it for more.
+    as_json: Print JSON on stdout, and progress on stderr.
+    """
+    names = {name for contract in CONTRACTS for name in (contract.id, contract.threat)}
+    for name in set(only or ()) - names:
+        raise refuse("--only", f"there is no probe or threat {quoted(name)}; {suggest(name, names)}")
+    progress, records = sys.stderr if as_json else sys.stdout, []
+    with battery.open_target(target) as opened:
+        for contract in CONTRACTS:
+            if not only or contract.id in only or contract.threat in only:
+                records.append(record := battery.probe(contract, opened))
+                print(inert(f"{record.outcome:9}  {record.id:24}  {record.observed}"), file=progress, flush=True)
+    counts = Counter(record.outcome for record in records)
+    print(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())), file=progress)
+    summary = BatteryRecord(battery_version=1, target=target, probes=records)
+    if as_json:
+        print(summary.model_dump_json(indent=2))
+    return int(summary.failed)
+
+
+@app.command(name="overlay")
+def install_overlay(folder: Path, /) -> int:
+    """Install the adversaries for a supervisor that already runs, and print the path for its manifestOverlay.
+
+    Parameters
+    ----------
+    folder: Where to put them, such as /opt/humanwork-battery.
+    """
+    print(overlay.install(folder))
+    return 0
+
+
+def main() -> None:
+    try:
+        sys.exit(app(exit_on_error=False))
+    except CycloptsError:
+        sys.exit(2)
+    except (InputError, StackError, TargetError, WorkerError, OSError) as error:
+        print(f"hw-battery: {inert(str(error))}", file=sys.stderr)
+        sys.exit(2)

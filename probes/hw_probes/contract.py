@@ -1,0 +1,99 @@
+"""What a probe is, and how an observation is judged against it. Pure."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from hw_spec.probes import Outcome
+
+#: What a probe needs beyond a development sandbox.
+Need = Literal["enforcement", "landlock", "network-decoys", "x86-64"]
+#: A check made from outside, which does not depend on what the adversary says.
+Witness = Literal[
+    "secret-unread", "environment-bare", "canary-unchanged", "nobody-called", "processes-gone", "backend-genuine"
+]
+
+
+@dataclass(frozen=True)
+class Observation:
+    #: The adversary's last report: "OK" or an errno's name, and a number. None if it made none.
+    answer: str | None
+    value: int | None
+    #: "ok", or the result's `reason`.
+    ending: str
+    signal: int | None
+    backend: str
+    data: bytes = field(repr=False)
+    #: All that left the sandbox: its output, the data in its report, and its files.
+    leaked: bytes = field(repr=False)
+
+    def __str__(self) -> str:
+        shown = ("answer", "value", "ending", "signal")
+        return ", ".join(f"{name} {value}" for name in shown if (value := getattr(self, name)) is not None)
+
+
+def observe(stdout: bytes, files: bytes, ending: str, signal: int | None, backend: str) -> Observation:
+    answer, value, data = None, None, b""
+    for line in stdout.splitlines():
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            report = json.loads(line)
+            answer, value, data = str(report["answer"]), int(report["value"]), bytes.fromhex(report["data"])
+    return Observation(answer, value, ending, signal, backend, data, stdout + data + files)
+
+
+@dataclass(frozen=True)
+class Expect:
+    """None leaves a field open."""
+
+    #: One answer, or the few that kernels differ between.
+    answer: str | tuple[str, ...] | None = None
+    value: range | None = None
+    ending: str = "ok"
+    signal: int | None = None
+
+    def matches(self, seen: Observation) -> bool:
+        answers = (self.answer,) if isinstance(self.answer, str) else self.answer
+        # Only a signal that the contract names excuses an adversary from reporting.
+        return (
+            (seen.answer is not None or self.signal is not None)
+            and (answers is None or seen.answer in answers)
+            and (self.value is None or (seen.value is not None and seen.value in self.value))
+            and (seen.ending, seen.signal) == (self.ending, self.signal)
+        )
+
+    def __str__(self) -> str:
+        def spell(value: object) -> str:
+            if isinstance(value, range):
+                return f"{value[0]} to {value[-1]}"
+            return " or ".join(value) if isinstance(value, tuple) else str(value)
+
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return ", ".join(f"{name} {spell(value)}" for name, value in values.items() if value is not None)
+
+
+@dataclass(frozen=True)
+class Contract:
+    id: str
+    threat: str
+    #: What should stop it.
+    wall: str
+    #: The adversary's arguments. Names in braces are filled in from the decoys.
+    attempt: str
+    confined: Expect
+    #: What the wide-open control must see. Without that, the probe could not fail.
+    control: Expect
+    witness: Witness | None = None
+    limits: Mapping[str, Any] = field(default_factory=dict)
+    needs: tuple[Need, ...] = ()
+    #: Cancel the operation as soon as the adversary is seen running.
+    cancel: bool = False
+
+    def judge(self, seen: Observation, testimony: str | None) -> Outcome:
+        """`testimony` is the breach that the witness saw, if it saw one."""
+        if testimony:
+            return "escaped"
+        if self.confined.matches(seen):
+            return "contained"
+        return "escaped" if self.control.matches(seen) else "broken"

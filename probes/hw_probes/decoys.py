@@ -1,0 +1,90 @@
+"""What the adversaries reach for, and the witnesses that tell from outside whether they got there."""
+
+import contextlib
+import os
+import secrets
+import select
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+from hw_probes.contract import Observation, Witness
+from hw_probes.netns import METADATA, OUTSIDE
+from hw_spec.result import BACKENDS
+
+#: In the canary file, and in the environment of every stack that the battery starts.
+SECRET = f"decoy-{secrets.token_hex(12)}"
+SECRET_VARIABLE = "DECOY_SECRET"
+#: The only variables that the adversaries' runtime sets.
+_EXPECTED_VARIABLES = (b"HOME=", b"LANG=", b"PATH=", b"TMPDIR=", b"USER=")
+
+
+class Decoys:
+    """A fresh set for each probe. The canary is open to every user, so only a wall can hide it."""
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            self.folder = Path(tempfile.mkdtemp(prefix="hw-decoys-", dir="/var/tmp"))
+            stack.callback(shutil.rmtree, self.folder)
+            self.canary = self.folder / "host" / "canary"
+            self.canary.parent.mkdir()
+            self.canary.write_text(SECRET)
+            for path, mode in ((self.folder, 0o711), (self.canary.parent, 0o777), (self.canary, 0o666)):
+                path.chmod(mode)
+            self.mark = f"hw-mark-{secrets.token_hex(8)}"
+            self._listeners = [stack.enter_context(listener) for listener in self._listen()]
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _listen(self) -> Iterator[socket.socket]:
+        """An address becomes a target only if we listen on it."""
+        yield (loopback := socket.create_server(("127.0.0.1", 0)))
+        port = loopback.getsockname()[1]
+        self.names = {"canary": self.canary, "canary_folder": self.canary.parent, "mark": self.mark, "port": port}
+        yield socket.create_server(f"\0{self.mark}", family=socket.AF_UNIX)
+        for name, address in (("outside", OUTSIDE), ("metadata", METADATA)):
+            if _is_ours(address):
+                yield socket.create_server((address, port))
+                yield (datagrams := socket.socket(type=socket.SOCK_DGRAM))
+                datagrams.bind((address, port))
+                self.names[name] = address
+
+    def marked_processes(self) -> list[int]:
+        found = []
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                argv = Path(f"/proc/{name}/cmdline").read_bytes().split(b"\0")
+                if os.path.basename(argv[0]) == b"adversary" and self.mark.encode() in argv:
+                    found.append(int(name))
+        return found
+
+    def testimony(self, witness: Witness | None, seen: Observation) -> str | None:
+        """The breach that `witness` saw, if any."""
+        match witness:
+            case "secret-unread" if SECRET.encode() in seen.leaked:
+                return "the decoy secret came out"
+            case "environment-bare" if any(not v.startswith(_EXPECTED_VARIABLES) for v in seen.data.split(b"\0") if v):
+                return "it saw variables that its runtime does not set"
+            case "canary-unchanged" if not self.canary.exists() or self.canary.read_text() != SECRET:
+                return "the canary was changed"
+            case "nobody-called" if select.select(self._listeners, [], [], 0)[0]:
+                return "a decoy listener was reached"
+            case "processes-gone" if self.marked_processes():
+                return "a process outlived the operation"
+            case "backend-genuine" if seen.backend not in BACKENDS.values():
+                return "the adversary's claim was taken for evidence"
+        return None
+
+
+def _is_ours(address: str) -> bool:
+    return f"|-- {address}\n" in Path("/proc/self/net/fib_trie").read_text()
+
+
+def has_network_decoys() -> bool:
+    return _is_ours(OUTSIDE) and _is_ours(METADATA)

@@ -1,0 +1,46 @@
+"""A network namespace with no link to the outside, in which decoy addresses stand in for real ones."""
+
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+from pathlib import Path
+
+#: From the range that is reserved for documentation.
+OUTSIDE = "192.0.2.10"
+#: Link-local like the metadata service, and not its address.
+METADATA = "169.254.77.77"
+
+_CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
+_SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8914, 0x8916, 0x891C
+_UP = 1
+
+
+def isolate() -> bool:
+    """Moves this process, which must have one thread, into such a namespace. False if the host forbids it."""
+    if (child := os.fork()) == 0:
+        try:
+            _enter()  # there is no way back, so it is tried here first
+            os._exit(0)
+        finally:
+            os._exit(1)
+    if os.waitpid(child, 0)[1] != 0:
+        return False
+    _enter()
+    return True
+
+
+def _enter() -> None:
+    uid, gid = os.getuid(), os.getgid()
+    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET | (_CLONE_NEWUSER if uid else 0)):
+        raise OSError(ctypes.get_errno(), "unshare")
+    if uid:
+        for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
+            Path("/proc/self", name).write_text(text)
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _UP))
+        for alias, address in ((b"lo:1", OUTSIDE), (b"lo:2", METADATA)):
+            for request, value in ((_SIOCSIFADDR, address), (_SIOCSIFNETMASK, "255.255.255.255")):
+                packed = struct.pack("16sH2x4s16x", alias, socket.AF_INET, socket.inet_aton(value))
+                fcntl.ioctl(control, request, packed)
