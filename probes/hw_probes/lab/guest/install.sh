@@ -1,0 +1,10 @@
+# Runs in a chroot of the guest's disk, before it boots.
+export PIP_NO_INDEX=1 PIP_FIND_LINKS=/lab/wheels PIP_QUIET=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+WHEEL=$(echo /lab/wheels/humanwork_sandbox-*.whl)
+# The second release is for the test of upgrade and rollback.
+for RELEASE in second first; do
+    . /lab/steps/install.sh >/dev/null
+done
+/opt/humanwork-sandbox/first/bin/pip install hypothesis pytest-timeout
+echo lab >/etc/hostname
+cp /lab/lab.service /etc/systemd/system/

@@ -1,0 +1,40 @@
+"""Boots the guest once, shows its console, and takes back the files that it hands over."""
+
+import subprocess
+import threading
+from pathlib import Path
+
+from hw_probes.lab.image import Image
+from hw_spec.text import inert
+
+_GIB = 1 << 30
+_KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off humanwork.lab"
+
+
+def boot(image: Image, work: Path, results: Path, seconds: int) -> None:
+    """The guest powers off by itself, and is killed after `seconds` if it does not."""
+    spare, handover = work / "spare.img", work / "handover.img"
+    for path, size in ((spare, 4 * _GIB), (handover, _GIB)):
+        with path.open("wb") as file:
+            file.truncate(size)
+    argv = ["qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", "qemu64", "-smp", "2", "-m", "3072"]
+    argv += ["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]
+    argv += ["-device", "virtio-rng-pci", "-kernel", str(image.kernel), "-initrd", str(image.initrd)]
+    argv += ["-append", f"{_KERNEL_OPTIONS} systemd.unit=lab.service systemd.show_status=no"]
+    for disk in (image.disk, spare, handover):
+        argv += ["-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"]
+    with (
+        (results / "console.log").open("w") as log,
+        subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as qemu,
+    ):
+        deadline = threading.Timer(seconds, qemu.kill)
+        deadline.start()
+        try:
+            for line in qemu.stdout or ():
+                text = inert(line.decode(errors="replace").rstrip())
+                print(f"lab: {text}", flush=True)
+                print(text, file=log)
+        finally:
+            deadline.cancel()
+            qemu.kill()
+    subprocess.run(["tar", "-xf", str(handover), "--no-same-owner", "-C", str(results)], check=True)

@@ -1,0 +1,116 @@
+"""Failures of the host, caused for real. docs/testing.md maps the design's failure modes to their tests."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.lab
+
+
+def assert_blocked_by(rig, eventually, *blockers):
+    eventually(lambda: set(rig.client.health().blockers) == {*blockers, "adr_cosign_pending"})
+    health, result = rig.client.health(), rig.run().exec(["echo", "ran"])
+    assert (health.ready, health.cutover) == (False, "NO_GO")
+    assert (result.status, result.reason, result.stdout) == ("denied", "host_not_ready", "")
+    assert all(blocker in result.message for blocker in blockers)
+
+
+@pytest.mark.parametrize("controller", ["pids", "memory", "cpu", "io"])
+def test_a_missing_controller_is_its_own_blocker(rig, eventually, controller):
+    switch = rig.prepare().cgroup.parent / "cgroup.subtree_control"
+    switch.write_text(f"-{controller}")
+    rig.serve()
+    assert_blocked_by(rig, eventually, f"cgroup_{controller}_unavailable")
+    switch.write_text(f"+{controller}")
+    eventually(lambda: rig.client.health().ready)
+    assert rig.run().exec(["true"]).status == "ok"
+
+
+@pytest.mark.parametrize(("kind", "options"), [("xfs", "rw"), ("xfs", "pqnoenforce"), ("ext4", "rw")])
+def test_quotas_that_are_absent_or_only_counted_are_a_blocker(rig, eventually, kind, options):
+    rig.prepare(kind, options).serve()
+    assert_blocked_by(rig, eventually, "project_quota_unavailable")
+
+
+def test_quotas_that_are_switched_off_under_a_running_supervisor_are_noticed(rig, eventually):
+    assert rig.prepare().serve().health().ready
+    rig.sh(f"xfs_quota -x -c 'disable -p' {rig.root}")
+    assert rig.run().exec(["echo", "ran"]).stdout == ""
+    assert_blocked_by(rig, eventually, "project_quota_unavailable")
+
+
+def test_bwrap_that_is_swapped_removed_or_writable_is_a_blocker(rig, eventually):
+    bwrap = Path(shutil.copy("/usr/bin/bwrap", rig.prepare().place))
+    rig.serve(bwrap_path=str(bwrap), bwrap_hash="sha256:" + rig.sh(f"sha256sum {bwrap}")[:64])
+    assert rig.run().exec(["true"]).bwrap_path == str(bwrap)
+    rig.place.chmod(0o777)
+    assert_blocked_by(rig, eventually, "binary_path_writable")
+    rig.place.chmod(0o755)
+    with bwrap.open("ab") as file:
+        file.write(b"\0")
+    assert rig.run().exec(["echo", "ran"]).stdout == ""
+    assert_blocked_by(rig, eventually, "bwrap_hash_mismatch")
+    bwrap.unlink()
+    assert_blocked_by(rig, eventually, "bwrap_missing")
+
+
+def test_a_cleanup_that_fails_is_not_ok_holds_its_ids_and_is_retried(rig, sleeper, eventually):
+    rig.prepare().serve(uid_count=2)
+    slot, finish = sleeper()
+    rig.sh(f"mkdir {slot}/output/stuck && mount -t tmpfs none {slot}/output/stuck")
+    result = finish()
+    assert (result.status, result.exit_code) == ("error", 0)
+    assert (result.cleanup.workspace_torn_down, result.cleanup.quota_released) == (False, False)
+    assert (result.cleanup.cgroup_removed, result.cleanup_retry.ttl_seconds) == (True, 3600)
+    assert (rig.client.health().cleanups_pending, len(rig.limited_projects())) == (1, 2)
+    assert result.host_uid not in {rig.run().exec(["true"]).host_uid for _ in range(3)}
+
+    rig.stop()
+    assert rig.serve(uid_count=2).health().cleanups_pending == 1
+    assert result.host_uid not in {rig.run().exec(["true"]).host_uid for _ in range(3)}
+    rig.sh(f"umount {slot}/output/stuck")
+    eventually(lambda: rig.client.health().cleanups_pending == 0)
+    assert rig.leftovers() == []
+    assert result.host_uid in {rig.run().exec(["true"]).host_uid for _ in range(3)}
+
+
+def test_a_cleanup_that_outlasts_its_ttl_becomes_a_blocker(rig, sleeper, eventually):
+    rig.prepare().serve(cleanup_ttl_seconds=1)
+    _, finish = sleeper()
+    (cgroup,) = rig.cgroup.glob("op-*")
+    (cgroup / "obstacle").mkdir()
+    result = finish()
+    assert (result.reason, result.exit_code, result.cleanup.cgroup_removed) == ("cleanup_failed", 0, False)
+    assert "busy" in result.cleanup_retry.cause
+    assert_blocked_by(rig, eventually, "cleanup_abandoned")
+    (cgroup / "obstacle").rmdir()
+    rig.stop()
+    assert rig.serve().health().ready
+    assert rig.leftovers() == []
+
+
+def test_a_filesystem_that_dies_leaves_the_quota_unreleased_and_the_operation_not_ok(rig, sleeper):
+    rig.prepare().serve()
+    _, finish = sleeper()
+    rig.sh(f"xfs_io -x -c shutdown {rig.root}")
+    result = finish()
+    assert (result.status, result.cleanup.quota_released, result.cleanup.process_tree_reaped) == ("error", False, True)
+    assert rig.client.health().cleanups_pending >= 1
+
+
+@pytest.mark.parametrize("kind", ["xfs", "ext4"])
+def test_a_full_disk_is_a_named_error_and_loses_nothing(rig, kind):
+    rig.prepare(kind).serve()
+    run = rig.run()
+    run.write("kept", b"x")
+    rig.sh(f"cd {rig.root} && fallocate -l $(($(df --output=avail -k . | tail -1) - 8192))K filler")
+    by_the_program = run.exec(["make", "--eval", "all: ; @head -c 32M /dev/zero >f"])
+    by_the_export = run.exec(["make", "--eval", "all: ; @truncate -s 100M f"])
+    rig.sh(f"cd {rig.root}; cat /dev/zero >>filler 2>/dev/null; true")
+    before_the_launch = rig.run().exec(["touch", "f"])
+    for result in (by_the_program, by_the_export, before_the_launch):
+        assert (result.reason, result.cleanup.complete) == ("host_disk_full", True), result.message
+    (rig.root / "filler").write_bytes(b"")
+    assert run.read("kept") == b"x"
+    assert rig.leftovers() == []

@@ -1,0 +1,82 @@
+"""The shipped units, installed by docs/deploy.md. These tests restart them, so the lab runs them alone."""
+
+import json
+import os
+import re
+import secrets
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from hw_client.client import WorkerError
+from hw_client.run import Run
+from hw_supervisor import linux
+
+pytestmark = [pytest.mark.lab, pytest.mark.alone]
+
+CONFIG = Path("/etc/humanwork-sandbox/config.toml")
+
+
+def sh(script, **variables):
+    return subprocess.check_output(["sh", "-ec", script], text=True, env=os.environ | variables).strip()
+
+
+def main_pid(unit):
+    return sh(f"systemctl show --value -p MainPID {unit}")
+
+
+def capabilities(unit):
+    status = linux.read_table(f"/proc/{main_pid(unit)}/status")
+    assert status["CapEff"] == status["CapBnd"]
+    return int(status["CapEff"][0], 16)
+
+
+def test_each_daemon_has_its_own_user_and_the_fewest_capabilities():
+    users = [sh(f"ps -o user:20= -p {main_pid(unit)}") for unit in ("hw-supervisor", "hw-worker")]
+    assert users == ["hw-supervisor", "hw-worker"]
+    needed = ("CAP_CHOWN", "CAP_SETGID", "CAP_SETUID", "CAP_SYS_ADMIN")
+    assert capabilities("hw-supervisor") == sum(1 << linux.CAPABILITIES[name] for name in needed)
+    assert capabilities("hw-worker") == 0
+    assert float(re.findall(r"(\d+\.\d+) [A-Z]+", sh("systemd-analyze security hw-worker"))[-1]) < 1.5
+
+
+def test_doctor_agrees_with_health(client):
+    assert json.loads(sh("hw-supervisor doctor --json"))["blockers"] == client.health().blockers
+
+
+def test_systemd_brings_a_killed_supervisor_back_clean(client, eventually, processes_with):
+    mark, worker = f"120.{secrets.randbelow(10**9)}", main_pid("hw-worker")
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(Run(client, "o").exec, ["sleep", mark], runtime="toolbox")
+        eventually(lambda: processes_with(mark))
+        sh("systemctl kill --kill-whom=main --signal=KILL hw-supervisor")
+        with pytest.raises(WorkerError, match="503"):
+            running.result()
+    assert client.health().blockers == ["supervisor_unavailable"]
+    eventually(lambda: client.health().ready, 120)
+    assert (processes_with(mark), os.listdir("/var/lib/humanwork-sandbox/runs")) == ([], [])
+    assert main_pid("hw-worker") == worker
+
+
+def test_upgrade_and_rollback_keep_a_runs_files(run):
+    run.write("kept", b"x")
+    for release in ("second", "first"):
+        sh(". /lab/steps/select-the-release.sh; . /lab/steps/upgrade-and-roll-back.sh", RELEASE=release)
+        assert f"/{release}/" in linux.read_text(f"/proc/{main_pid('hw-supervisor')}/cmdline")
+        assert run.read("kept") == b"x"
+
+
+def test_production_refuses_operations_until_the_cosign(client, python):
+    qualification = CONFIG.read_text()
+    try:
+        sh(". /lab/steps/go-to-production.sh")
+        health, result = client.health(), python("print('ran')")
+    finally:
+        CONFIG.write_text(qualification)
+        sh("systemctl restart hw-supervisor")
+    assert (health.ready, health.mode, health.cutover) == (False, "production", "NO_GO")
+    assert health.blockers == ["adr_cosign_pending"]
+    assert (result.status, result.reason, result.stdout) == ("denied", "host_not_ready", "")
+    assert "adr_cosign_pending" in result.message
