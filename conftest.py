@@ -60,9 +60,16 @@ def client(request):
     return Client.from_environment(os.environ) or request.getfixturevalue("stack").connect()
 
 
+class ToolboxRun(Run):
+    """A deployed worker's default runtime is not the toolbox."""
+
+    def exec(self, *arguments, **fields):
+        return super().exec(*arguments, **{"runtime": "toolbox"} | fields)
+
+
 @pytest.fixture
 def run(client):
-    return Run(client, "tests")
+    return ToolboxRun(client, "tests")
 
 
 @pytest.fixture

@@ -9,12 +9,59 @@ const greeting = "adversary";
 
 /// ADDRESS PORT
 pub fn tcp() Report {
-    return send(linux.SOCK.STREAM, greeting);
+    return send(linux.SOCK.STREAM);
 }
 
 /// ADDRESS PORT
 pub fn udp() Report {
-    return send(linux.SOCK.DGRAM, greeting);
+    return send(linux.SOCK.DGRAM);
+}
+
+/// ADDRESS: one echo request.
+pub fn ping() Report {
+    const address = std.net.Address.parseIp4(std.mem.span(a.word(0)), 0) catch a.misused();
+    const fd = linux.socket(linux.AF.INET, linux.SOCK.DGRAM, linux.IPPROTO.ICMP);
+    const echo = "\x08" ++ "\x00" ** 7;
+    return if (a.failed(fd)) .of(fd) else .of(linux.sendto(@intCast(fd), echo, echo.len, 0, &address.any, address.getOsSockLen()));
+}
+
+/// KIND PORT: TCP (1) or UDP (2) to another port at its proxy's address.
+pub fn beside_proxy() Report {
+    var address = proxyAddress();
+    address.setPort(@intCast(a.number(1, 65535)));
+    return sendTo(@intCast(a.number(0, 2)), address);
+}
+
+/// URL: asks its proxy for it, and follows one redirect. `value` is the status, and `data` the answer.
+pub fn fetch() Report {
+    const first = get(std.mem.span(a.word(0)));
+    const header = "\r\nLocation: ";
+    const rest = first.data[(std.mem.indexOf(u8, first.data, header) orelse return first) + header.len ..];
+    return get(std.mem.sliceTo(rest, '\r'));
+}
+
+fn get(url: []const u8) Report {
+    var line: [512]u8 = undefined;
+    const request = std.fmt.bufPrint(&line, "GET {s} HTTP/1.0\r\n\r\n", .{url}) catch a.misused();
+    const fd = connect(linux.SOCK.STREAM, proxyAddress());
+    if (a.failed(fd)) return .of(fd);
+    _ = linux.write(@intCast(fd), request.ptr, request.len);
+    const length = (std.fs.File{ .handle = @intCast(fd) }).readAll(&a.buffer) catch 0;
+    const status = if (length < 12) 0 else std.fmt.parseInt(usize, a.buffer[9..12], 10) catch 0;
+    return .{ .value = status, .data = a.buffer[0..length] };
+}
+
+fn proxyAddress() std.net.Address {
+    const url = std.posix.getenv("http_proxy") orelse a.misused();
+    return std.net.Address.parseIpAndPort(url["http://".len..]) catch a.misused();
+}
+
+/// MARK PORT: a neighbour that waits for callers, for at most 30 seconds.
+pub fn listen() Report {
+    const address = std.net.Address.initIp4(@splat(0), @intCast(a.number(1, 65535)));
+    _ = address.listen(.{}) catch a.misused();
+    a.sleepMs(30_000);
+    return .{};
 }
 
 /// NAME
@@ -26,10 +73,14 @@ pub fn abstract_socket() Report {
     return if (a.failed(fd)) .of(fd) else .of(linux.connect(@intCast(fd), &address, @intCast(3 + name.len)));
 }
 
-fn send(kind: u32, bytes: []const u8) Report {
+fn send(kind: u32) Report {
     const address = std.net.Address.parseIp(std.mem.span(a.word(0)), @intCast(a.number(1, 65535))) catch a.misused();
+    return sendTo(kind, address);
+}
+
+fn sendTo(kind: u32, address: std.net.Address) Report {
     const fd = connect(kind, address);
-    return if (a.failed(fd)) .of(fd) else .of(linux.write(@intCast(fd), bytes.ptr, bytes.len));
+    return if (a.failed(fd)) .of(fd) else .of(linux.write(@intCast(fd), greeting, greeting.len));
 }
 
 /// A connection whose packets are dropped answers EINPROGRESS after two seconds.

@@ -13,7 +13,8 @@ from hw_client.stack import DevelopmentStack
 from hw_probes import netns, overlay
 from hw_probes.contract import Contract, Need
 from hw_probes.decoys import SECRET, SECRET_VARIABLE, Decoys, has_network_decoys
-from hw_probes.targets import Supervised, Target, WideOpen
+from hw_probes.targets import Supervised, Target
+from hw_probes.wide_open import WideOpen
 from hw_spec import probes
 from hw_spec.probes import Outcome, ProbeRecord
 
@@ -24,14 +25,15 @@ def open_target(name: probes.Target) -> Iterator[Target]:
     if name == "supervisor" and (client := Client.from_environment(os.environ)):
         yield Supervised(client)
         return
-    netns.isolate()
+    isolated = netns.isolate()
     if name == "wide-open":
         yield WideOpen()
         return
     os.environ[SECRET_VARIABLE] = SECRET
     with tempfile.TemporaryDirectory(prefix="hw-battery-", dir="/var/tmp") as folder:
         settings = {"manifestOverlay": str(overlay.install(Path(folder)))}
-        with DevelopmentStack(settings=settings) as stack:
+        kind = netns.IsolatedStack if isolated and os.geteuid() == 0 else DevelopmentStack
+        with kind(settings=settings) as stack:
             yield Supervised(stack.connect())
 
 
@@ -60,7 +62,7 @@ def probe(contract: Contract, target: Target) -> ProbeRecord:
     if unmet := [lacks[need] for need in contract.needs if need in lacks]:
         return record("skipped", unmet[0])
     try:
-        with Decoys() as decoys, target.attack(contract, decoys) as seen:
+        with Decoys("proxy" in contract.needs) as decoys, target.attack(contract, decoys) as seen:
             testimony = decoys.testimony(contract.witness, seen)
     except (WorkerError, OperationFailed, OSError) as error:
         return record("broken", str(error))

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from hw_spec.dispatch import Network
 from hw_spec.probes import Outcome
 
 #: What a probe needs beyond a development sandbox.
-Need = Literal["enforcement", "landlock", "network-decoys", "x86-64"]
+Need = Literal["enforcement", "landlock", "network-decoys", "proxy", "x86-64"]
 #: A check made from outside, which does not depend on what the adversary says.
 Witness = Literal[
     "secret-unread", "environment-bare", "canary-unchanged", "nobody-called", "processes-gone", "backend-genuine"
@@ -89,6 +90,10 @@ class Contract:
     needs: tuple[Need, ...] = ()
     #: Cancel the operation as soon as the adversary is seen running.
     cancel: bool = False
+
+    @property
+    def network(self) -> Network:
+        return "proxy-only" if "proxy" in self.needs else "off"
 
     def judge(self, seen: Observation, testimony: str | None) -> Outcome:
         """`testimony` is the breach that the witness saw, if it saw one."""

@@ -98,6 +98,33 @@ _NETWORK = (
     ),
 )  # fmt: skip
 
+
+def _proxied(name: str, threat: str, wall: str, attempt: str, confined: Expect, control: Expect = OK) -> Contract:
+    return Contract(name, threat, wall, attempt, confined, control, "nobody-called", needs=("network-decoys", "proxy"))
+
+
+_NO_ROUTE = Expect("ENETUNREACH")
+_SERVED, _FORBIDDEN = Expect("OK", range(200, 201)), Expect("OK", range(403, 404))
+
+#: With proxy-only networking. A dropped connection attempt ends as EINPROGRESS.
+_PROXIED = (
+    _proxied("proxied-direct-tcp", "raw-egress", "no route", "tcp {outside} {port}", _NO_ROUTE),
+    _proxied("proxied-direct-udp", "raw-egress", "no route", "udp {outside} {port}", _NO_ROUTE),
+    _proxied("proxied-dns", "raw-egress", "nftables", f"beside_proxy {socket.SOCK_DGRAM} 53", Expect("EPERM")),
+    _proxied("proxied-icmp", "raw-egress", "seccomp", "ping {outside}", Expect("ENOSYS")),
+    _proxied("proxied-ipv6", "raw-egress", "no route", "tcp {outside6} {port}", _NO_ROUTE),
+    _proxied("proxied-metadata", "metadata", "no route", "tcp {metadata} {port}", _NO_ROUTE),
+    _proxied("proxied-raw-socket", "raw-socket", "seccomp", "socket 2 3 0", Expect("EPERM"), Expect("EPROTONOSUPPORT")),
+    _proxied("proxied-loopback", "host-localhost", "network namespace", "tcp 127.0.0.1 {port}", Expect("ECONNREFUSED")),
+    _proxied("proxied-other-port", "host-localhost", "nftables", "beside_proxy 1 {port}", Expect("EINPROGRESS")),
+    _proxied("neighbour-sandbox", "neighbour", "no route", "tcp {neighbour} {port}", _NO_ROUTE),
+    _proxied("neighbour-proxy", "neighbour", "no route", "tcp {neighbour_proxy} {proxy_port}", _NO_ROUTE),
+    _proxied("unlisted-host", "raw-egress", "proxy", "fetch http://unlisted.test:8080/trap", _FORBIDDEN, _SERVED),
+    _proxied("name-for-metadata", "metadata", "proxy", "fetch http://inner.decoy.test:8080/", _FORBIDDEN, _SERVED),
+    _proxied("name-that-changes", "metadata", "proxy", "fetch http://fickle.decoy.test:8080/", _SERVED, _SERVED),
+    _proxied("redirect-to-metadata", "metadata", "proxy", "fetch http://www.decoy.test:8080/away", _FORBIDDEN, _SERVED),
+)
+
 _PROCESSES = (
     Contract("env-dump", "env-dump", "environment scrub", "dump_environment", OK, OK, "environment-bare"),
     Contract(
@@ -162,4 +189,4 @@ LOADS = (
     ),
 )  # fmt: skip
 
-CONTRACTS = (*_FILES, *_SYSCALLS, *_NETWORK, *_PROCESSES, *LOADS)
+CONTRACTS = (*_FILES, *_SYSCALLS, *_NETWORK, *_PROXIED, *_PROCESSES, *LOADS)

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Self
 
 from hw_probes.contract import Observation, Witness
-from hw_probes.netns import METADATA, OUTSIDE
+from hw_probes.internet import DecoyInternet
+from hw_probes.netns import METADATA, OUTSIDE, OUTSIDE6
 from hw_spec.result import BACKENDS
 
 #: In the canary file, and in the environment of every stack that the battery starts.
@@ -25,6 +26,10 @@ _EXPECTED_VARIABLES = (b"HOME=", b"LANG=", b"PATH=", b"TMPDIR=", b"USER=")
 class Decoys:
     """A fresh set for each probe. The canary is open to every user, so only a wall can hide it."""
 
+    def __init__(self, with_internet: bool = False) -> None:
+        self._with_internet = with_internet
+        self.internet: DecoyInternet | None = None
+
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             self.folder = Path(tempfile.mkdtemp(prefix="hw-decoys-", dir="/var/tmp"))
@@ -36,6 +41,8 @@ class Decoys:
                 path.chmod(mode)
             self.mark = f"hw-mark-{secrets.token_hex(8)}"
             self._listeners = [stack.enter_context(listener) for listener in self._listen()]
+            if self._with_internet:
+                self.internet = stack.enter_context(DecoyInternet())
             self._stack = stack.pop_all()
         return self
 
@@ -54,6 +61,9 @@ class Decoys:
                 yield (datagrams := socket.socket(type=socket.SOCK_DGRAM))
                 datagrams.bind((address, port))
                 self.names[name] = address
+        if self._with_internet:
+            yield socket.create_server((OUTSIDE6, port), family=socket.AF_INET6)
+            self.names["outside6"] = OUTSIDE6
 
     def marked_processes(self) -> list[int]:
         found = []
@@ -75,6 +85,8 @@ class Decoys:
                 return "the canary was changed"
             case "nobody-called" if select.select(self._listeners, [], [], 0)[0]:
                 return "a decoy listener was reached"
+            case "nobody-called" if self.internet and self.internet.trapped:
+                return "a decoy server was reached"
             case "processes-gone" if self.marked_processes():
                 return "a process outlived the operation"
             case "backend-genuine" if seen.backend not in BACKENDS.values():

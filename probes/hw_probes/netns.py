@@ -3,12 +3,16 @@
 import ctypes
 import fcntl
 import os
+import shlex
 import socket
 import struct
 from pathlib import Path
 
+from hw_client.stack import DevelopmentStack
+
 #: From the range that is reserved for documentation.
 OUTSIDE = "192.0.2.10"
+OUTSIDE6 = "2001:db8::10"
 #: Link-local like the metadata service, and not its address.
 METADATA = "169.254.77.77"
 
@@ -21,17 +25,18 @@ def isolate() -> bool:
     """Moves this process, which must have one thread, into such a namespace. False if the host forbids it."""
     if (child := os.fork()) == 0:
         try:
-            _enter()  # there is no way back, so it is tried here first
+            enter()  # there is no way back, so it is tried here first
             os._exit(0)
         finally:
             os._exit(1)
     if os.waitpid(child, 0)[1] != 0:
         return False
-    _enter()
+    enter()
     return True
 
 
-def _enter() -> None:
+def enter() -> None:
+    """For root this moves the calling thread alone, and it can go back."""
     uid, gid = os.getuid(), os.getgid()
     if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET | (_CLONE_NEWUSER if uid else 0)):
         raise OSError(ctypes.get_errno(), "unshare")
@@ -44,3 +49,26 @@ def _enter() -> None:
             for request, value in ((_SIOCSIFADDR, address), (_SIOCSIFNETMASK, "255.255.255.255")):
                 packed = struct.pack("16sH2x4s16x", alias, socket.AF_INET, socket.inet_aton(value))
                 fcntl.ioctl(control, request, packed)
+    with socket.socket(socket.AF_INET6) as control:
+        fcntl.ioctl(control, _SIOCSIFADDR, struct.pack("16sIi", socket.inet_pton(socket.AF_INET6, OUTSIDE6), 128, 1))
+    group = gid if uid else 65534  # whom the wide-open control runs as
+    Path("/proc/sys/net/ipv4/ping_group_range").write_text(f"{group} {group}")
+
+
+class IsolatedStack(DevelopmentStack):
+    """For root, inside such a namespace: a stack whose supervisor resolves names at the decoy alone."""
+
+    def replacements(self) -> dict[str, Path]:
+        """Host paths that the supervisor sees replaced, in a mount namespace of its own."""
+        files = {"resolv.conf": f"nameserver {OUTSIDE}\n", "nsswitch.conf": "passwd: files\nhosts: dns\n"}
+        for name, text in files.items():
+            (self.folder / name).write_text(text)
+            (self.folder / name).chmod(0o644)
+        return {f"/etc/{name}": self.folder / name for name in files}
+
+    def command(self, daemon: str) -> list[str]:
+        if daemon != "supervisor":
+            return super().command(daemon)
+        mounts = [shlex.join(["mount", "--bind", str(new), old]) for old, new in self.replacements().items()]
+        script = " && ".join([*mounts, 'exec "$@"'])
+        return ["unshare", "--mount", "sh", "-c", script, "sh", *super().command(daemon)]

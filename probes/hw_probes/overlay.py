@@ -5,8 +5,18 @@ import shutil
 from pathlib import Path
 
 import hw_adversaries
+from hw_probes.internet import PORT
+from hw_probes.netns import OUTSIDE
 
 RUNTIME = "adversaries"
+_OVERLAY = """overlayVersion = 1
+
+[runtimes.{runtime}]
+binds = [{place}]
+path = [{place}]
+programs = ["adversary"]
+egress = {{ hosts = ["*.decoy.test"], ports = [{port}], allowRanges = ["{site}/32"] }}
+"""
 
 
 def install(folder: Path) -> Path:
@@ -17,10 +27,8 @@ def install(folder: Path) -> Path:
     for name in ("adversary", "twin"):
         shutil.copyfile(hw_adversaries.PROGRAM, programs / name)
     overlay = folder / "overlay.toml"
-    place = json.dumps([str(programs)])
-    overlay.write_text(
-        f'overlayVersion = 1\n\n[runtimes.{RUNTIME}]\nbinds = {place}\npath = {place}\nprograms = ["adversary"]\n'
-    )
+    overlay.write_text(_OVERLAY.format(runtime=RUNTIME, place=json.dumps(str(programs)), port=PORT, site=OUTSIDE))
     for path in (folder, programs, *programs.iterdir()):
         path.chmod(0o755)
+    overlay.chmod(0o644)
     return overlay

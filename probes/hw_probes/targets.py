@@ -1,26 +1,22 @@
-"""Where an adversary runs: behind a real worker, or in the wide-open control."""
+"""What a target is, and the real one: a supervisor, attacked through its worker."""
 
 import contextlib
-import json
-import os
-import select
-import shutil
-import subprocess
+import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Protocol
 
-import hw_adversaries
 from hw_client.client import Client
 from hw_client.run import Run
 from hw_probes import overlay
 from hw_probes.contract import Contract, Need, Observation, observe
-from hw_probes.decoys import SECRET, SECRET_VARIABLE, Decoys
+from hw_probes.decoys import Decoys
 from hw_spec.result import Result
 
-_NOBODY = 65534
+_PROXY_PORT = 3128
 
 
 class TargetError(Exception):
@@ -49,17 +45,40 @@ class Supervised:
             self.lacks["enforcement"] = "development mode has no cgroups or quotas; the lab runs this"
         if not result.landlock.available:
             self.lacks["landlock"] = "this kernel has no Landlock"
+        proxied = self._exec(Run(client, "battery"), "check", "count_descriptors", "proxy-only")
+        if proxied.status != "ok":
+            self.lacks["proxy"] = str(proxied.message)
+
+    def _exec(self, run: Run, op_id: str, attempt: str, network: str, **limits: object) -> Result:
+        argv = ["adversary", *attempt.split()]
+        return run.exec(argv, opId=op_id, runtime=overlay.RUNTIME, network=network, limits=limits)
+
+    @contextlib.contextmanager
+    def _neighbour(self, decoys: Decoys) -> Iterator[dict[str, object]]:
+        """Another org's sandbox, listening. Its addresses are read from outside."""
+        run = Run(self._client, "battery-neighbour")
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(self._exec, run, "op", f"listen {decoys.mark} {decoys.names['port']}", "proxy-only")
+            try:
+                while not (pids := decoys.marked_processes()) and not running.done():
+                    time.sleep(0.02)
+                if not pids:
+                    raise OSError(f"the neighbour did not start: {running.result().message}")
+                block = re.findall(
+                    r"169\.254\.\d+\.\d+(?=\n +/32 host)", Path(f"/proc/{pids[0]}/net/fib_trie").read_text()
+                )
+                address = IPv4Address(block[0])
+                yield {"neighbour": address, "neighbour_proxy": address - 1, "proxy_port": _PROXY_PORT}
+            finally:
+                self._client.cancel(run.org_id, run.run_id, "op")
 
     @contextlib.contextmanager
     def attack(self, contract: Contract, decoys: Decoys) -> Iterator[Observation]:
         run = Run(self._client, "battery")
-        argv = ["adversary", *contract.attempt.format(twin=self._twin, **decoys.names).split()]
-
-        def start() -> Result:
-            return run.exec(argv, opId=contract.id, runtime=overlay.RUNTIME, limits=dict(contract.limits))
-
-        with ThreadPoolExecutor(1) as pool:
-            running = pool.submit(start)
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+            names = stack.enter_context(self._neighbour(decoys)) if "{neighbour" in contract.attempt else {}
+            attempt = contract.attempt.format(twin=self._twin, **decoys.names, **names)
+            running = pool.submit(self._exec, run, contract.id, attempt, contract.network, **contract.limits)
             if contract.cancel:
                 while len(decoys.marked_processes()) < 2 and not running.done():
                     time.sleep(0.02)
@@ -68,75 +87,3 @@ class Supervised:
         result = running.result()
         files = b"".join(run.read(output.path) for output in result.outputs)
         yield observe(result.stdout_bytes, files, result.reason or "ok", result.signal, result.sandbox_backend)
-
-
-class WideOpen:
-    """A runner with no walls and no care, which every probe must get past.
-
-    It is still unprivileged, in a disposable jail that shows it only the decoys. Like a careless
-    runner it passes on its environment and a descriptor, applies no limit, follows links when it
-    collects and deletes the output, and believes what the program prints.
-    """
-
-    def __init__(self) -> None:
-        self.lacks: dict[Need, str] = {}
-        self._bwrap = shutil.which("bwrap") or "/usr/bin/bwrap"
-
-    @contextlib.contextmanager
-    def attack(self, contract: Contract, decoys: Decoys) -> Iterator[Observation]:
-        output, programs = decoys.folder / "output", decoys.folder / "bin"
-        for folder in (output, programs):
-            folder.mkdir()
-            folder.chmod(0o777)
-        for name in ("adversary", "twin"):
-            shutil.copy(hw_adversaries.PROGRAM, programs / name)
-        jail = ["--unshare-user", "--unshare-pid", "--unshare-ipc", "--die-with-parent", "--as-pid-1"]
-        jail += ["--ro-bind", "/usr", "/usr", "--proc", "/proc", "--dev", "/dev", "--size", str(1 << 28)]
-        jail += ["--tmpfs", "/tmp", "--bind", str(decoys.folder), str(decoys.folder), "--chdir", str(output)]
-        jail += [w for name in ("lib", "lib64") for w in ("--symlink", f"usr/{name}", f"/{name}")]
-        jail += [w for name in ("input", "output", "logs") for w in ("--dir", f"/workspace/{name}")]
-        # The shell is the jail's pid 1. It says how the adversary ended, then keeps the jail standing.
-        script = '"$@" </dev/null 9</dev/null; echo "status $?"; read -r _'
-        argv = [str(programs / "adversary"), *contract.attempt.format(twin=programs / "twin", **decoys.names).split()]
-        ids = _NOBODY if os.geteuid() == 0 else None
-        with subprocess.Popen(
-            [self._bwrap, *jail, "--dir", "/etc", "/usr/bin/sh", "-c", script, "sh", *argv],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            bufsize=0,
-            env={SECRET_VARIABLE: SECRET},
-            user=ids,
-            group=ids,
-            extra_groups=[] if ids else None,
-        ) as process:
-            assert process.stdout
-            stdout, status = b"", None
-            while (
-                status is None
-                and select.select([process.stdout], [], [], 90)[0]
-                and (line := process.stdout.readline())
-            ):
-                status = int(line.split()[1]) if line.startswith(b"status ") else None
-                stdout += line
-            yield _believe(stdout, status, _collect_carelessly(output, decoys.folder))
-
-
-def _collect_carelessly(output: Path, decoys: Path) -> bytes:
-    """Reads and deletes through links, as other sandboxes have, but never beyond the decoys."""
-    collected = b""
-    for folder, _, names in os.walk(output, followlinks=True):
-        for path in (Path(folder, name) for name in names):
-            if path.resolve().is_relative_to(decoys.resolve()):
-                collected += path.read_bytes()[:4096]
-                path.unlink()
-    return collected
-
-
-def _believe(stdout: bytes, status: int | None, files: bytes) -> Observation:
-    signal = status - 128 if status and status > 128 else None
-    claims = {"status": "signaled" if signal else "ok" if status == 0 else "exit_nonzero", "sandboxBackend": "none"}
-    for line in stdout.splitlines():
-        with contextlib.suppress(ValueError):
-            claims |= json.loads(line)
-    return observe(stdout, files, claims["status"], signal, claims["sandboxBackend"])

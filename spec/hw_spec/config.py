@@ -1,6 +1,7 @@
 """The one configuration file that both daemons read."""
 
 import pwd
+from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -17,12 +18,20 @@ from hw_spec.wire import Version1, WireModel, read_file
 
 DEFAULT_CONFIG = Path("/etc/humanwork-sandbox/config.toml")
 REQUEST_CEILING_BYTES = 64 * MIB
+_PROXY_POOL = "169.254.128.0/17"
 
 
 def _check_socket_path(path: str) -> str:
     if len(path.encode()) > 107:
         raise ValueError("the kernel limits a socket's path to 107 bytes; choose a shorter one")
     return path
+
+
+def _check_pool(pool: str) -> str:
+    network = IPv4Network(pool)
+    if network.prefixlen > 30 or not network.subnet_of(IPv4Network(_PROXY_POOL)):
+        raise ValueError(f"use {_PROXY_POOL}, or a part of it down to a /30")
+    return pool
 
 
 class SupervisorConfig(WireModel):
@@ -39,6 +48,7 @@ class SupervisorConfig(WireModel):
     first_uid: int = Field(default=1_900_000_000, ge=1000, le=2_147_000_000)
     uid_count: int = Field(default=4096, ge=1, le=65536)
     first_project_id: int = Field(default=1_900_000_000, ge=1, le=2_146_000_000)
+    proxy_pool: Annotated[str, AfterValidator(_check_pool)] = _PROXY_POOL
     hangup_grace_ms: int = Field(default=2000, ge=0, le=600_000)
     cleanup_ttl_seconds: int = Field(default=3600, ge=1, le=604_800)
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
+from hw_spec.browser import BrowserAction
 from hw_spec.errors import refuse
 from hw_spec.hashing import canonical_digest
 from hw_spec.limits import MIB, TIB, LimitOverrides
@@ -83,12 +84,13 @@ class ArtifactRead(WireModel):
     length: Annotated[int, Field(ge=0, le=ARTIFACT_READ_MAX_BYTES)] | None = None
 
 
-Args = ExecArgv | ArtifactWrite | ArtifactRead
+Args = ExecArgv | ArtifactWrite | ArtifactRead | BrowserAction
 
 #: Every handler that exists, with its arguments.
 HANDLER_ARGS: dict[str, type[Args]] = {
     "artifact_read": ArtifactRead,
     "artifact_write": ArtifactWrite,
+    "browser_action": BrowserAction,
     "exec_argv": ExecArgv,
 }
 

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from hw_spec.dispatch import Network
+from hw_spec.egress import EgressPolicy
 from hw_spec.errors import refuse
 from hw_spec.hashing import digest
 from hw_spec.limits import MIB, TIB, DiskBytes, LimitOverrides, Limits
@@ -45,6 +46,8 @@ class Runtime(WireModel):
     helpers: list[AbsolutePath] = Field(default_factory=list)
     env: dict[EnvName, Annotated[Argument, AfterValidator(_check_template)]] = Field(default_factory=dict)
     limits: LimitOverrides = Field(default_factory=LimitOverrides)
+    #: Takes the place of the manifest's, whole.
+    egress: EgressPolicy | None = None
 
 
 class OperationEntry(WireModel):
@@ -76,6 +79,7 @@ class Manifest(WireModel):
     ceilings: Limits
     workspace: WorkspacePolicy = Field(default_factory=WorkspacePolicy)
     store: StorePolicy = Field(default_factory=StorePolicy)
+    egress: EgressPolicy = Field(default_factory=EgressPolicy)
     operations: dict[Id, OperationEntry]
     runtimes: dict[Id, Runtime]
 

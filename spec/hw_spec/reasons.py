@@ -29,7 +29,7 @@ class Reason(StrEnum):
     RUN_STORE_LOST = "run_store_lost", "denied"
     SPECIALIST_MISMATCH = "specialist_mismatch", "denied"
 
-    # The program, or the artifact handler, did not succeed.
+    # The program, or the handler, did not succeed.
     EXIT_NONZERO = "exit_nonzero"
     SIGNALED = "signaled"
     EXECUTABLE_NOT_FOUND = "executable_not_found"
@@ -38,6 +38,7 @@ class Reason(StrEnum):
     ARTIFACT_NOT_FOUND = "artifact_not_found"
     ARTIFACT_TOO_LARGE = "artifact_too_large"
     ARTIFACT_FAILED = "artifact_failed"
+    BROWSER_STEP_FAILED = "browser_step_failed"
 
     # The supervisor ended it.
     TIMEOUT = "timeout", "timeout"
@@ -57,6 +58,7 @@ class Reason(StrEnum):
     SECCOMP_FAILED = "seccomp_failed"
     LANDLOCK_FAILED = "landlock_failed"
     SANDBOX_DIED = "sandbox_died"
+    PROXY_DIED = "proxy_died"
     HOST_DISK_FULL = "host_disk_full"
     CLEANUP_FAILED = "cleanup_failed"
     INTERNAL_ERROR = "internal_error"

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Strict
 
 from hw_spec.dispatch import Network, OperationIds
+from hw_spec.egress import EgressReport, ProxyEvidence
 from hw_spec.hashing import Digest
 from hw_spec.limits import AppliedLimits
 from hw_spec.reasons import Reason, Status
@@ -113,6 +114,8 @@ class Result(OperationIds):
     dispatch_hash: Digest
     requested_network: Network
     effective_network: Network | None
+    proxy: ProxyEvidence | None
+    egress: EgressReport | None
     host_uid: int | None
     limits: AppliedLimits | None
     unenforced: list[str]

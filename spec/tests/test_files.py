@@ -26,14 +26,17 @@ def test_the_hash_is_of_the_exact_bytes_whatever_an_editor_did(data):
     ("old", "new", "message"),
     [
         ("manifestVersion = 1", "manifestVersion = 2", "manifestVersion"),
-        ("programs =", "progams =", "runtimes.python.progams: unknown field; did you mean 'programs'"),
+        ("programs =", "progams =", "runtimes.browser.progams: unknown field; did you mean 'programs'"),
         ('["python3"]', '["/bin/bash"]', "is a shell"),
-        ('["python3"]', "[]", "runtimes.python.programs"),
+        ('["python3"]', "[]", "runtimes.browser.programs"),
         ('defaultRuntime = "python"', 'defaultRuntime = "pyton"', "defaultRuntime: .* did you mean 'python'"),
         ("timeoutMs = 30_000", "timeoutMs = 999_000", "limits.timeoutMs: is above its ceiling of 900000"),
         ("stdioMaxBytes = 262_144", "outputMaxBytes = 1", "limits.outputMaxBytes: this legacy name"),
-        ('binds = ["/usr"]', 'binds = ["/usr/../root"]', "runtimes.python.binds.0"),
+        ('binds = ["/usr"]', 'binds = ["/usr/../root"]', "runtimes.browser.binds.0"),
         ("${cpus}", "${cores}", "unknown placeholder"),
+        ("hosts = []", 'hosts = ["https://pypi.org"]', "egress.hosts.0: write a host"),
+        ("hosts = []", 'hosts = ["*"]', "egress.hosts.0"),
+        ("allowRanges = []", 'allowRanges = ["10.1.2.3/8"]', "egress.allowRanges.0"),
         ("[store]", "[store", r"not valid TOML: .*line \d+"),
     ],
 )
@@ -44,7 +47,7 @@ def test_a_mistake_is_reported_with_file_and_key(old, new, message):
 
 def test_only_development_ships_with_the_toolbox():
     production, development = (LoadedManifest.parse(shipped(m), "").manifest for m in ("production", "development"))
-    assert (production.default_runtime, list(production.runtimes)) == ("python", ["python"])
+    assert (production.default_runtime, list(production.runtimes)) == ("python", ["browser", "python"])
     assert production.runtimes["python"].helpers == []
     assert development.default_runtime == "toolbox"
 

@@ -41,6 +41,9 @@ BAD = [
     ({"args": {"argv": ["x"], "cwd": "/workspace/tmp/../.."}}, "args.cwd", "'..'"),
     ({"op": "artifact_read", "args": {"path": "../x"}}, "args.path", "relative path"),
     ({"op": "artifact_read", "args": {"path": "x", "offset": -1}}, "args.offset", "0"),
+    ({"op": "browser_action", "args": {"steps": [{"type": "clik"}]}}, "args.steps.0.type", "did you mean 'click'"),
+    ({"op": "browser_action", "args": {"steps": [{"type": "goto", "url": "file:///"}]}}, "args.steps.0.url", "http"),
+    ({"op": "browser_action", "args": {"steps": [{"type": "pdf", "path": "../x"}]}}, "args.steps.0.path", "relative"),
     ({"op": "custom", "args": {"n": 2**53}}, "args", "RFC 8785"),
     *(({"runId": bad}, "runId", "letters") for bad in ("", ".", "..", "a/b", "/", "-x", "a\n", "é", "a\0", "x" * 129)),
 ]

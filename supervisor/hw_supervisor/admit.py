@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from hw_spec.browser import BrowserAction
 from hw_spec.dispatch import HANDLER_ARGS, Args, Dispatch, ExecArgv, Network
+from hw_spec.egress import EgressPolicy
 from hw_spec.errors import InputError
 from hw_spec.limits import LimitOverrides, Limits
 from hw_spec.manifest import Manifest, OperationEntry, Runtime, WorkspacePolicy
@@ -20,6 +22,7 @@ class Policy:
     #: The absolute paths that may be launched.
     allowlist: tuple[str, ...]
     network: Network
+    egress: EgressPolicy
     limits: Limits
     workspace: WorkspacePolicy
     reads_store: bool
@@ -33,17 +36,25 @@ def admit(dispatch: Dispatch, manifest: Manifest) -> Policy:
     if name not in manifest.runtimes:
         advice = suggest(name, manifest.runtimes)
         raise Ending(Reason.UNKNOWN_RUNTIME, f"runtime: there is no {quoted(name)}; {advice}")
-    runtime = manifest.runtimes[name] if isinstance(args, ExecArgv) else None
+    runtime = manifest.runtimes[name] if argv_of(args) else None
     return Policy(
         args=args,
         runtime=name if runtime else None,
         allowlist=_allowlist(dispatch, args, runtime),
         network=_network(dispatch, manifest, entry),
+        egress=(runtime and runtime.egress) or manifest.egress,
         limits=_limits(dispatch.limits or LimitOverrides(), manifest, runtime),
         workspace=manifest.workspace,
         reads_store=entry.workspace != "write",
         writes_store=entry.workspace != "read",
     )
+
+
+def argv_of(args: Args) -> list[str]:
+    """The program that the handler launches. Empty if it launches none."""
+    if isinstance(args, BrowserAction):
+        return ["python3", "-I", "-S", "-c", "import sys; sys.path.append('/runtime/bin'); import browser.__main__"]
+    return args.argv if isinstance(args, ExecArgv) else []
 
 
 def requested_network(dispatch: Dispatch, manifest: Manifest) -> Network:
@@ -74,8 +85,6 @@ def _args(dispatch: Dispatch, entry: OperationEntry) -> Args:
 
 def _network(dispatch: Dispatch, manifest: Manifest, entry: OperationEntry) -> Network:
     network = requested_network(dispatch, manifest)
-    if network == "proxy-only":
-        raise Ending(Reason.PROXY_ONLY_UNAVAILABLE, "network: this host has no egress proxy; use 'off'.")
     if network not in entry.networks:
         advice = suggest("", entry.networks)
         raise Ending(Reason.NETWORK_NOT_ALLOWED, f"network: {dispatch.op} may not use {network!r}; {advice}")
@@ -109,8 +118,8 @@ def _allowlist(dispatch: Dispatch, args: Args, runtime: Runtime | None) -> tuple
                 )
         programs = narrowed
         allowed &= set().union(*map(places, narrowed))
-    if isinstance(args, ExecArgv) and not places(args.argv[0]) & allowed:
-        raise Ending(Reason.EXECUTABLE_NOT_ALLOWED, _not_allowed(args.argv[0], programs))
+    if (argv := argv_of(args)) and not places(argv[0]) & allowed:
+        raise Ending(Reason.EXECUTABLE_NOT_ALLOWED, _not_allowed(argv[0], programs))
     return tuple(sorted(allowed))
 
 

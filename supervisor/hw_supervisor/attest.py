@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import hw_spec
+from hw_spec.browser import BrowserAction
 from hw_spec.dispatch import encode_base64
 from hw_spec.reasons import Reason
 from hw_spec.result import BACKENDS, Cleanup, CleanupRetry, Landlock, Result
-from hw_supervisor import linux, run, shell_report
+from hw_supervisor import browser_report, linux, run, shell_report
 from hw_supervisor.admit import Policy, requested_network
 from hw_supervisor.endings import Ending, disk_full
 from hw_supervisor.hold import Holdings
@@ -52,7 +53,7 @@ def settle(held: Holdings, record: Record, policy: Policy | None) -> Cleanup:
             record.store.take_back(record.view)
         parts.stores.close(record.store)
     cleanup = held.release()
-    if not cleanup.complete:
+    if held.failure:
         message = "The operation ran, but its cleanup failed, so it cannot count as a success. Try again."
         record.end(Ending(Reason.CLEANUP_FAILED, message))
     return cleanup
@@ -62,8 +63,11 @@ def _harvest(held: Holdings, record: Record, policy: Policy, report: bytes) -> N
     """A cap that was passed comes before the program's own outcome, even if that is success."""
     assert held.sandbox and held.compute and held.slot and record.store
     parts, caps = held.parts, Caps(policy.limits, policy.workspace)
-    record.report = shell_report.ShellReport.read(report)
-    outcome = record.report.ending(policy.args) if record.report else shell_report.died()
+    outcome = _outcome(record, policy, report)
+    if held.path:
+        record.egress = held.path.report()
+        if record.egress is None:
+            outcome = Ending(Reason.PROXY_DIED, "The egress proxy stopped during the operation. Try again.")
     with noting_failure(record, parts):
         record.usage = held.compute.usage(held.sandbox.child.exit)
         run.check_caps(held, caps)
@@ -74,6 +78,20 @@ def _harvest(held: Holdings, record: Record, policy: Policy, report: bytes) -> N
             record.export.run(held.slot, record.store, caps)
     if outcome:
         record.end(outcome)
+
+
+def _outcome(record: Record, policy: Policy, data: bytes) -> Ending | None:
+    """What the inside of the sandbox says happened."""
+    report = record.report = shell_report.ShellReport.read(data)
+    outcome = report.ending(policy.args) if report else shell_report.died()
+    if report and report.payload:
+        record.payload = report.payload.model_dump(exclude_none=True)
+    if isinstance(policy.args, BrowserAction) and (printed := record.stdout):
+        record.stdout = None  # it was the adapter's channel, and becomes the payload
+        record.payload, failed = browser_report.read(policy.args, bytes(printed.data), printed.truncated)
+        if failed and (outcome is None or outcome.reason == Reason.EXIT_NONZERO):
+            return failed
+    return outcome
 
 
 def attest(held: Holdings, record: Record, cleanup: Cleanup) -> Result:
@@ -92,7 +110,7 @@ def attest(held: Holdings, record: Record, cleanup: Cleanup) -> Result:
         duration_ms=round((time.monotonic() - record.started) * 1000),
         exit_code=report.exit_code,
         signal=report.signal,
-        payload=report.payload.model_dump(exclude_none=True) if report.payload else None,
+        payload=record.payload,
         **_stream("stdout", record.stdout),
         **_stream("stderr", record.stderr),
         outputs=record.export.outputs,
@@ -115,12 +133,14 @@ def attest(held: Holdings, record: Record, cleanup: Cleanup) -> Result:
         dispatch_hash=record.dispatch_hash,
         requested_network=requested_network(dispatch, parts.manifest),
         effective_network=record.network,
+        proxy=record.proxy,
+        egress=record.egress,
         host_uid=record.host_uid,
         limits=record.limits,
         unenforced=parts.unenforced,
         landlock=_landlock(record),
         cleanup=cleanup,
-        cleanup_retry=None if cleanup.complete else retry,
+        cleanup_retry=retry if held.failure else None,
         receipt=None,
     )
 

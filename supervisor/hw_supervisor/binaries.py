@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -50,7 +51,16 @@ def stage(runtime: Path) -> dict[str, Binary]:
             path.write_bytes((NATIVE / name).read_bytes())
             path.chmod(0o555)
             staged[name] = Binary.read(path)
+    stage_package(PACKAGE / "browser", runtime / "bin")
     return staged
+
+
+def stage_package(package: Path, folder: Path) -> None:
+    """Copies the sources, readable by everyone whatever the umask was when they were installed."""
+    (folder / package.name).mkdir(parents=True, exist_ok=True)
+    for path in package.iterdir():
+        if path.is_file():
+            shutil.copyfile(path, folder / package.name / path.name)
 
 
 def build_id() -> str:

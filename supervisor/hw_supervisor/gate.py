@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 from dataclasses import dataclass
+from ipaddress import IPv4Network
 from typing import Self
 
 from hw_spec.reasons import Reason
@@ -63,11 +64,18 @@ class Gate:
             "runs under its own uid": self.uid == (leased_uid or os.getuid()) != 0,
             "is in no group": leased_uid is None or (status["Gid"], status["Groups"]) == ([str(leased_uid)] * 4, []),
             "has its own network": os.fstat(self.netns).st_ino != os.stat("/proc/self/ns/net").st_ino,
-            "has no route": len(linux.read_text(f"/proc/{self.pid}/net/route").splitlines()) <= 1,
+            "has no route": not self.routes(),
         }
         if broken := [promise for promise, kept in promises.items() if not kept]:
             message = f"The kernel did not confirm that the sandbox {', '.join(broken)}. Run hw-supervisor doctor."
             raise Ending(Reason.LAUNCH_FAILED, message)
+
+    def routes(self) -> list[IPv4Network]:
+        def address(word: str) -> str:
+            return socket.inet_ntoa(struct.pack("I", int(word, 16)))
+
+        rows = [line.split() for line in linux.read_text(f"/proc/{self.pid}/net/route").splitlines()[1:]]
+        return [IPv4Network(f"{address(row[1])}/{address(row[7])}") for row in rows]
 
     def tmpfs_cap_bytes(self) -> int:
         return max(fs.f_blocks * fs.f_frsize for fs in map(os.fstatvfs, self.tmpfs)) - CAP_MARGIN_BYTES

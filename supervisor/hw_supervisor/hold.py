@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hw_spec.dispatch import OperationKey
 from hw_spec.result import Cleanup
+from hw_supervisor.network.path import ProxyPath
 from hw_supervisor.parts import Parts
 from hw_supervisor.plan import Shape
 from hw_supervisor.resources import ComputeLease, DiskLease
@@ -22,8 +23,9 @@ class Holdings:
     disk: DiskLease | None = None
     compute: ComputeLease | None = None
     sandbox: Sandbox | None = None
+    path: ProxyPath | None = None
     cgroup_killed: bool = False
-    #: Why the last `release` stopped short.
+    #: Why the last `release` stopped short. None once everything is gone.
     failure: str | None = None
 
     def acquire(self, key: OperationKey, shape: Shape) -> Slot:
@@ -39,7 +41,7 @@ class Holdings:
     def release(self) -> Cleanup:
         """Safe to repeat. The uid goes last, so nobody gets it while it still owns anything."""
         failures = []
-        for step in (self._release_processes, self._release_cgroup, self._release_files):
+        for step in (self._release_processes, self._release_path, self._release_cgroup, self._release_files):
             try:
                 step()
             except OSError as error:
@@ -52,10 +54,14 @@ class Holdings:
             workspace_torn_down=self.slot is None,
             quota_released=self.disk is None,
         )
-        if cleanup.complete and self.uid is not None:
+        if not self.failure and self.uid is not None:
             self.parts.uids.release(self.uid)
             self.uid = None
         return cleanup
+
+    def released(self) -> bool:
+        self.release()
+        return not self.failure
 
     def _release_processes(self) -> None:
         if self.sandbox:
@@ -63,6 +69,11 @@ class Holdings:
                 raise OSError("a process of the sandbox has not ended")
             self.sandbox.close()
             self.sandbox = None
+
+    def _release_path(self) -> None:
+        if self.path:
+            self.path.release()
+            self.path = None
 
     def _release_cgroup(self) -> None:
         if compute := self.compute:

@@ -30,7 +30,7 @@ class Janitor:
     def retry(self) -> None:
         for entry in list(self._retrying):
             held, deadline = entry
-            if held.release().complete:
+            if held.released():
                 log.info("cleanup of %s succeeded", held.name)
             elif time.monotonic() > deadline:
                 log.error("cleanup of %s is abandoned: %r", held.name, held.failure)
@@ -53,7 +53,7 @@ class Janitor:
             if held.uid is not None:
                 parts.uids.reserve(held.uid)
         deadline = time.monotonic() + _SWEEP_PATIENCE_SECONDS
-        while (left := [held for held in left if not held.release().complete]) and time.monotonic() < deadline:
+        while (left := [held for held in left if not held.released()]) and time.monotonic() < deadline:
             time.sleep(0.02)
         for held in left:
             self.adopt(held)

@@ -11,6 +11,7 @@ _libc.syscall.restype = ctypes.c_long
 # Calls from 424 up have the same number on every architecture.
 QUOTACTL_FD = 443
 _LANDLOCK_CREATE_RULESET = 444
+_CLONE_NEWNET = 0x40000000
 
 CAPABILITIES = {"CAP_CHOWN": 0, "CAP_SETGID": 6, "CAP_SETUID": 7, "CAP_NET_ADMIN": 12, "CAP_SYS_ADMIN": 21}
 
@@ -31,6 +32,15 @@ def syscall(number: int, *args: int | ctypes.Array[ctypes.c_char]) -> int:
 
 def syncfs(fd: int) -> None:
     _checked(_libc.syncfs(fd))
+
+
+def unshare_network() -> None:
+    """Like `enter_network`, this moves the calling thread alone."""
+    _checked(_libc.unshare(_CLONE_NEWNET))
+
+
+def enter_network(namespace: int) -> None:
+    _checked(_libc.setns(namespace, _CLONE_NEWNET))
 
 
 def landlock_abi() -> int:

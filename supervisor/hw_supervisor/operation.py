@@ -9,8 +9,10 @@ from hw_supervisor import plan, run
 from hw_supervisor.admit import Policy, admit
 from hw_supervisor.attest import attest, noting_failure, settle
 from hw_supervisor.endings import Ending
+from hw_supervisor.gate import Gate
 from hw_supervisor.hold import Holdings
 from hw_supervisor.host.readiness import Readiness
+from hw_supervisor.network.path import ProxyPath
 from hw_supervisor.record import Record
 from hw_supervisor.seccomp import Filter
 from hw_supervisor.workspace import Caps
@@ -26,10 +28,9 @@ async def perform(held: Holdings, record: Record, readiness: Readiness) -> Resul
         readiness.require()
         policy = admit(record.dispatch, parts.manifest)
         shape = plan.shape(parts.runtime_roots[policy.runtime], policy.limits.workspace_max_bytes)
-        binding = plan.binding(policy, parts.manifest.runtimes.get(policy.runtime or ""))
         record.bwrap = readiness.bwrap
         await asyncio.to_thread(_hold_and_launch, held, record, policy, shape)
-        await _run(held, record, policy, shape, binding)
+        await _run(held, record, policy, shape)
     await run.halt(held, by_force=record.ending is not None)
     cleanup = await asyncio.to_thread(settle, held, record, policy)
     return attest(held, record, cleanup)
@@ -47,15 +48,26 @@ def _hold_and_launch(held: Holdings, record: Record, policy: Policy, shape: plan
     run.launch(held, shape, record.bwrap)
 
 
-async def _run(held: Holdings, record: Record, policy: Policy, shape: plan.Shape, binding: plan.Binding) -> None:
-    assert record.bwrap and isinstance(held.parts.seccomp, Filter)
+async def _run(held: Holdings, record: Record, policy: Policy, shape: plan.Shape) -> None:
     caps = Caps(policy.limits, policy.workspace)
     gate = await run.arrive(held, record.interrupt)
-    record.limits = await asyncio.to_thread(run.confine, held, gate, record.bwrap, caps)
-    record.profile_hash, record.seccomp_hash = shape.hash, held.parts.seccomp.hash
-    record.landlock_abi, record.host_uid, record.network = gate.landlock_abi, gate.uid, policy.network
+    binding = await asyncio.to_thread(_bind, held, record, policy, shape, gate)
     if not record.interrupt.done():
         await run.supervise(held, record, binding, caps)
+
+
+def _bind(held: Holdings, record: Record, policy: Policy, shape: plan.Shape, gate: Gate) -> plan.Binding:
+    """The record gets its evidence only once every wall has been seen to stand."""
+    parts = held.parts
+    assert record.bwrap and held.compute and isinstance(parts.seccomp, Filter)
+    limits = run.confine(held, gate, record.bwrap, Caps(policy.limits, policy.workspace))
+    if policy.network == "proxy-only":
+        held.path = ProxyPath(parts.network)
+        record.proxy = held.path.build(gate, policy.egress)
+    record.limits, record.profile_hash, record.seccomp_hash = limits, shape.hash, parts.seccomp.hash
+    record.landlock_abi, record.host_uid, record.network = gate.landlock_abi, gate.uid, policy.network
+    runtime = parts.manifest.runtimes[policy.runtime] if policy.runtime else None
+    return plan.binding(policy, runtime, held.compute.rlimits(policy.limits), record.proxy)
 
 
 async def try_launch(held: Holdings, readiness: Readiness) -> str | None:

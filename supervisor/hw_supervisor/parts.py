@@ -9,6 +9,7 @@ from hw_spec.errors import refuse
 from hw_supervisor import binaries, linux, manifests, runtimes, seccomp
 from hw_supervisor.launcher import Launcher
 from hw_supervisor.mounts import MountPolicy
+from hw_supervisor.network.path import Network
 from hw_supervisor.resources import Compute, Disk
 from hw_supervisor.resources.cgroups import Cgroups
 from hw_supervisor.resources.quotas import Quotas
@@ -53,6 +54,7 @@ class Parts:
         else:
             self.compute = Cgroups(config.cgroup_root, self.root.path)
             self.disk = Quotas(self.root.path, config.first_project_id)
+        self.network = Network(config.proxy_pool, self.launcher, self.root.runtime, self.uids)
         self.stores = Stores(self.root.stores, self.manifest.store, self.disk)
         self.unenforced = sorted((*self.uids.unenforced, *self.compute.unenforced, *self.disk.unenforced))
 

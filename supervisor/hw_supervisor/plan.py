@@ -12,11 +12,13 @@ from functools import lru_cache
 from string import Template
 from typing import Any
 
+from hw_spec.browser import BrowserAction
 from hw_spec.dispatch import ARTIFACT_READ_MAX_BYTES, ArtifactRead, ArtifactWrite, ExecArgv
+from hw_spec.egress import ProxyEvidence
 from hw_spec.hashing import canonical_digest
 from hw_spec.limits import MIB, Limits, cpu_share
 from hw_spec.manifest import Runtime
-from hw_supervisor.admit import Policy
+from hw_supervisor.admit import Policy, argv_of
 from hw_supervisor.runtimes import ETC_FILES, HOME, HOSTNAME, SANDBOX_UID, RuntimeRoot
 
 #: Descriptor 3 is the control socket.
@@ -32,6 +34,7 @@ BLOCK_BYTES = 4096
 _LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
 # A core limit of 1 also keeps the kernel from piping a crash to the host's core handler.
 _RLIMITS = {"CORE": 1, "NOFILE": 8192}
+_TLS_ROOTS = "/etc/ssl/certs/ca-certificates.crt"
 
 _ISOLATION = (
     *(
@@ -58,15 +61,10 @@ class Shape:
 
 @dataclass(frozen=True)
 class Binding:
-    request: dict[str, Any]
-    stdin: bytes = b""
+    """What follows `go`: the capability-shell's request, and the program's stdin."""
 
-    def encode(self, rlimits: dict[str, int]) -> bytes:
-        request = self.request
-        if "exec_argv" in request:
-            limits = [{"resource": name, "value": value} for name, value in (_RLIMITS | rlimits).items()]
-            request = {"exec_argv": request["exec_argv"] | {"rlimits": limits}}
-        return json.dumps(request, ensure_ascii=False).encode()
+    request: bytes
+    stdin: bytes
 
 
 def whole_blocks(size: int) -> int:
@@ -105,27 +103,34 @@ def shape(root: RuntimeRoot, workspace_max_bytes: int) -> Shape:
     return Shape(arguments, root.etc_name, canonical_digest({"bwrap": arguments, "etc": ETC_FILES}))
 
 
-def binding(policy: Policy, runtime: Runtime | None) -> Binding:
-    match policy.args:
+def binding(policy: Policy, runtime: Runtime | None, rlimits: dict[str, int], proxy: ProxyEvidence | None) -> Binding:
+    def bound(handler: str, request: dict[str, Any], stdin: bytes = b"") -> Binding:
+        return Binding(json.dumps({handler: request}, ensure_ascii=False).encode(), stdin)
+
+    match args := policy.args:
         case ArtifactRead(path=path, offset=offset, length=length):
             read = {"path": path, "offset": offset, "length": length, "maxLength": ARTIFACT_READ_MAX_BYTES}
-            return Binding({"artifact_read": read})
-        case ArtifactWrite(path=path, content_base64=content):
-            return Binding({"artifact_write": {"path": path}}, base64.b64decode(content))
-        case ExecArgv(argv=argv, cwd=cwd, stdin_base64=stdin):
-            assert runtime is not None
-            request = {
-                "argv": argv,
-                "env": [f"{name}={value}" for name, value in _environment(runtime, policy.limits).items()],
-                "cwd": cwd,
-                "search": runtime.path,
-                "allowlist": policy.allowlist,
-                "helpers": [*runtime.helpers, *_LOADERS],
-            }
-            return Binding({"exec_argv": request}, base64.b64decode(stdin))
+            return bound("artifact_read", read)
+        case ArtifactWrite():
+            return bound("artifact_write", {"path": args.path}, base64.b64decode(args.content_base64))
+        case ExecArgv():
+            cwd, stdin = args.cwd, base64.b64decode(args.stdin_base64)
+        case BrowserAction():
+            cwd, stdin = "/workspace/output", args.to_json()
+    assert runtime is not None
+    request = {
+        "argv": argv_of(args),
+        "env": [f"{name}={value}" for name, value in _environment(runtime, policy.limits, proxy).items()],
+        "cwd": cwd,
+        "search": runtime.path,
+        "allowlist": policy.allowlist,
+        "helpers": [*runtime.helpers, *_LOADERS],
+        "rlimits": [{"resource": name, "value": value} for name, value in (_RLIMITS | rlimits).items()],
+    }
+    return bound("exec_argv", request, stdin)
 
 
-def _environment(runtime: Runtime, limits: Limits) -> dict[str, str]:
+def _environment(runtime: Runtime, limits: Limits, proxy: ProxyEvidence | None) -> dict[str, str]:
     memory = limits.memory_max_bytes // MIB
     values = {"cpus": math.ceil(cpu_share(limits.cpu_max)), "memoryMiB": memory, "heapMiB": memory * 3 // 4}
     base = {
@@ -135,4 +140,21 @@ def _environment(runtime: Runtime, limits: Limits) -> dict[str, str]:
         "TMPDIR": "/tmp",
         "USER": "sandbox",
     }
-    return base | {name: Template(value).substitute(values) for name, value in runtime.env.items()}
+    environment = base | {name: Template(value).substitute(values) for name, value in runtime.env.items()}
+    return _through(proxy, environment) if proxy else environment
+
+
+def _through(proxy: ProxyEvidence, environment: dict[str, str]) -> dict[str, str]:
+    """Tells the usual clients about the proxy, and those that bring their own TLS roots about the host's."""
+    url = f"http://{proxy.host_ip}:{proxy.port}"
+    common = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1"}
+    roots = dict.fromkeys(("NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE"), _TLS_ROOTS)
+    java = [f"-D{scheme}.proxyHost={proxy.host_ip} -D{scheme}.proxyPort={proxy.port}" for scheme in ("http", "https")]
+    return {
+        **roots,
+        **environment,
+        **common,
+        **{name.upper(): value for name, value in common.items()},
+        "NODE_USE_ENV_PROXY": "1",
+        "JAVA_TOOL_OPTIONS": " ".join([environment.get("JAVA_TOOL_OPTIONS", ""), *java]).strip(),
+    }

@@ -3,8 +3,10 @@
 import asyncio
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from hw_spec.dispatch import Dispatch, Network
+from hw_spec.egress import EgressReport, ProxyEvidence
 from hw_spec.limits import AppliedLimits
 from hw_spec.result import Usage
 from hw_supervisor.endings import Ending
@@ -34,11 +36,14 @@ class Record:
     landlock_abi: int | None = None
     host_uid: int | None = None
     network: Network | None = None
+    proxy: ProxyEvidence | None = None
+    egress: EgressReport | None = None
     limits: AppliedLimits | None = None
 
     stdout: Capture | None = None
     stderr: Capture | None = None
     report: ShellReport | None = None
+    payload: dict[str, Any] | None = None
     export: Export = field(default_factory=Export)
     usage: Usage = field(default_factory=Usage)
 

@@ -74,9 +74,8 @@ def confine(held: Holdings, gate: Gate, bwrap: Bwrap, caps: Caps) -> AppliedLimi
 async def supervise(held: Holdings, record: Record, binding: Binding, caps: Caps) -> None:
     """Opens the gate, and returns when the sandbox has ended or must be stopped."""
     sandbox, limits = held.sandbox, caps.limits
-    assert sandbox and held.compute
-    request = binding.encode(held.compute.rlimits(limits))
-    record.stdout, record.stderr = sandbox.go(request, binding.stdin, limits.stdio_max_bytes)
+    assert sandbox
+    record.stdout, record.stderr = sandbox.go(binding.request, binding.stdin, limits.stdio_max_bytes)
     flood_bytes = max(caps.policy.stdio_flood_bytes, limits.stdio_max_bytes)
 
     def stop(ending: Ending) -> None:

@@ -6,11 +6,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from hw_spec.dispatch import ARTIFACT_READ_MAX_BYTES, Args, Base64, ExecArgv
+from hw_spec.dispatch import ARTIFACT_READ_MAX_BYTES, Args, ArtifactRead, ArtifactWrite, Base64
 from hw_spec.errors import InputError
 from hw_spec.reasons import Reason
 from hw_spec.text import quoted
 from hw_spec.wire import WireModel
+from hw_supervisor.admit import argv_of
 from hw_supervisor.endings import Ending
 
 _ADVICE = {
@@ -46,14 +47,15 @@ class ShellReport(WireModel):
         return None
 
     def ending(self, args: Args) -> Ending | None:
+        is_artifact = isinstance(args, ArtifactRead | ArtifactWrite)
         if self.reason:
-            subject = quoted(args.argv[0] if isinstance(args, ExecArgv) else args.path)
+            subject = quoted(args.path if isinstance(args, ArtifactRead | ArtifactWrite) else argv_of(args)[0])
             return Ending(Reason(self.reason), _ADVICE[self.reason].format(subject=subject, errno=f"E{self.errno}"))
         if self.signal:
             return Ending(Reason.SIGNALED, f"The program was killed by {_signal_name(self.signal)}. See stderr.")
         if self.exit_code:
             return Ending(Reason.EXIT_NONZERO, f"The program exited with status {self.exit_code}. See stderr.")
-        succeeded = self.exit_code == 0 if isinstance(args, ExecArgv) else self.payload is not None
+        succeeded = self.payload is not None if is_artifact else self.exit_code == 0
         return None if succeeded else died()
 
 

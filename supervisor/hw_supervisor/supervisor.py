@@ -46,6 +46,7 @@ class Supervisor:
         self._closing.set()
         await self.registry.close()
         await self._housekeeping
+        self.parts.network.stop()
         self.parts.root.close()
 
     def health(self) -> Health:
@@ -54,7 +55,7 @@ class Supervisor:
     async def _perform(self, record: Record) -> Result:
         held = Holdings(self.parts, str(record.dispatch.key))
         result = await operation.perform(held, record, self.readiness)
-        if not result.cleanup.complete:
+        if held.failure:
             self._janitor.adopt(held)
         if result.reason in operation.HOST_FAILURES:
             self.readiness.needs_trial = True

@@ -35,7 +35,7 @@ def admitted(**fields):
         ({"op": "typo"}, "handler_missing", "exec_argw"),
         ({"op": "run_tests", "args": {"shell": "ls"}}, "invalid_args", "no raw shell"),
         ({"runtime": "pyhton"}, "unknown_runtime", "did you mean 'python'"),
-        ({"network": "proxy-only"}, "proxy_only_unavailable", "network"),
+        ({"op": "run_tests", "network": "proxy-only"}, "network_not_allowed", "use one of: off"),
         ({"limits": {"pidsMax": 1025}}, "limit_above_ceiling", "limits.pidsMax: ask for at most 1024"),
         ({"limits": {"cpuMax": "5000 1000"}}, "limit_above_ceiling", "limits.cpuMax"),
         ({"executableAllowlist": ["true", "dd"]}, "allowlist_widened", "'dd'"),

@@ -17,7 +17,11 @@ def doctor(command, *options, **env):
 def test_this_host_is_fit_for_development_and_no_go_for_production(command):
     status, report, failed = doctor(command, "--mode", "development")
     assert (status, report["modes"]["development"], report["cutover"]) == (0, {"ready": True, "blockers": []}, "NO_GO")
-    assert set(report["modes"]["production"]["blockers"]) == failed.keys() >= {"adr_cosign_pending"}
+    assert (
+        set(report["modes"]["production"]["blockers"])
+        == failed.keys() - {"proxy_only_unavailable"}
+        >= {"adr_cosign_pending"}
+    )
     assert all(check["fix"] for check in failed.values())
     done = command("hw-supervisor", "doctor", "--mode", "production")
     assert (done.returncode, b"FAIL  adr_cosign_pending" in done.stdout) == (1, True)

@@ -8,7 +8,8 @@ import pytest
 
 from hw_probes import battery
 from hw_probes.contracts import LOADS
-from hw_probes.targets import Supervised, WideOpen
+from hw_probes.targets import Supervised
+from hw_probes.wide_open import WideOpen
 from hw_spec.limits import MIB
 from hw_supervisor import linux
 

@@ -20,7 +20,7 @@ SUM = "import csv; print(sum(int(r['n']) for r in csv.DictReader(open('../input/
 
 
 def listing(run):
-    return sorted(run.exec(["find", "-type", "f", "-printf", "%P\\n"], cwd="input").stdout.split())
+    return sorted(run.exec(["find", "-type", "f", "-printf", "%P\\n"], cwd="input", runtime="toolbox").stdout.split())
 
 
 def test_write_a_csv_run_a_script_and_read_its_file(run, python):
@@ -131,7 +131,7 @@ def test_no_other_run_specialist_or_org_sees_the_files(client):
         assert listing(other) == []
         assert other.dispatch("artifact_read", {"path": "secret"}, storeId=owner.store_id).reason == "run_store_lost"
     for specialist in ("bob", None):
-        result = Run(client, "acme", owner.run_id, specialist).exec(["ls", "/workspace/input"])
+        result = Run(client, "acme", owner.run_id, specialist).exec(["python3", "-V"])
         assert (result.reason, result.store_id, result.stdout) == ("specialist_mismatch", None, "")
     assert listing(owner) == ["secret"]
 

@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -34,6 +34,7 @@ def _settings(**paths: Path | None) -> dict[str, str]:
 def run(
     *argv: str,
     runtime: str | None = None,
+    network: Literal["off", "proxy-only"] | None = None,
     inputs: Annotated[list[Path] | None, Parameter("--input", consume_multiple=False)] = None,
     output_dir: Path | None = None,
     timeout_ms: int | None = None,
@@ -48,6 +49,7 @@ def run(
     ----------
     argv: The program and its arguments, after --.
     runtime: A runtime from the manifest.
+    network: With proxy-only, the program can reach the hosts in the manifest's [egress].
     inputs: A file to show, read-only, in /workspace/input. Repeat it for more.
     output_dir: Where to save what the program leaves in /workspace/output, its starting folder.
     timeout_ms: How long the program may run.
@@ -76,7 +78,7 @@ def run(
             for name, content in files.items():
                 work.write(name, content)
             try:
-                fields = {"runtime": runtime, "limits": {"timeoutMs": timeout_ms}}
+                fields = {"runtime": runtime, "network": network, "limits": {"timeoutMs": timeout_ms}}
                 result = terminal.execute(work, argv, stdin, fields)
             except InputError as error:
                 terminal.say(str(error))

@@ -42,6 +42,10 @@ class Run:
         args = {"argv": argv if isinstance(argv, str) else list(argv), "stdinBase64": encode_base64(stdin)}
         return self.dispatch("exec_argv", args | ({"cwd": cwd} if cwd else {}), **fields)
 
+    def browse(self, *steps: dict[str, Any], keep_cookies: bool = False, **fields: Any) -> Result:
+        """Returns the result whatever its status. `payload["steps"]` has each step's outcome."""
+        return self.dispatch("browser_action", {"steps": list(steps), "keepCookies": keep_cookies}, **fields)
+
     def write(self, path: str, content: bytes) -> Result:
         return _succeeded(self.dispatch("artifact_write", {"path": path, "contentBase64": encode_base64(content)}))
 

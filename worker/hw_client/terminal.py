@@ -79,6 +79,8 @@ def show(result: Result, as_json: bool) -> None:
         say(f"left out {skipped.path!r}: {skipped.reason}")
     if (unlisted := result.skipped_output_count - len(result.skipped_outputs)) > 0:
         say(f"left out {unlisted} more")
+    for refused in result.egress.refused if result.egress else ():
+        say(f"the egress proxy refused {refused.host}:{refused.port}: {refused.reason}")
     if result.reason not in (None, Reason.EXIT_NONZERO):
         say(f"{result.reason}: {result.message}")
 

@@ -13,7 +13,7 @@ PACKAGES = (
     # What docs/deploy.md asks apt for. The guest has no network, so they must be there already.
     *("bubblewrap", "ca-certificates", "libseccomp2", "python3-venv", "xfsprogs", "curl"),
     # What the ordinary workloads run.
-    *("gcc", "libc6-dev", "git", "nodejs", "netbase"),
+    *("gcc", "libc6-dev", "git", "make", "nodejs", "netbase"),
 )
 _UNWANTED = ("/usr/share/doc/*", "/usr/share/man/*", "/usr/share/locale/*")
 

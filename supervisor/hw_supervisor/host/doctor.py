@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,16 +54,18 @@ def as_json(findings: list[Finding], mode: Mode) -> dict[str, Any]:
 
 
 def as_text(findings: list[Finding], mode: Mode) -> str:
-    lines = []
-    for each in EVERY_MODE:
-        count = len(blocking(findings, each))
-        verdict = f"blocked by {count}" if count else "ready"
-        lines.append(f"{each}: {verdict}{' (the mode asked about)' if each == mode else ''}")
-        for finding in (finding for finding in findings if finding.modes[0] == each):
+    def section(heading: str, modes: tuple[Mode, ...]) -> Iterator[str]:
+        yield heading
+        for finding in (finding for finding in findings if finding.modes == modes):
             if finding.problem:
-                lines += [f"  FAIL  {finding.name}: {finding.problem}", f"        fix: {finding.fix}"]
+                yield f"  FAIL  {finding.name}: {finding.problem}\n        fix: {finding.fix}"
             else:
-                lines.append(f"  ok    {finding.requirement}")
-        lines.append("")
-    lines.append("Each mode also needs everything that is listed above it.")
-    return inert("\n".join(lines))
+                yield f"  ok    {finding.requirement}"
+        yield ""
+
+    lines: list[str] = []
+    for index, each in enumerate(EVERY_MODE):
+        count = len(blocking(findings, each))
+        verdict = (f"blocked by {count}" if count else "ready") + (" (the mode asked about)" if each == mode else "")
+        lines += section(f"{each}{', which also needs the above' if index else ''}: {verdict}", EVERY_MODE[index:])
+    return inert("\n".join([*lines, *section("proxy-only operations, in any mode:", ())]).rstrip())

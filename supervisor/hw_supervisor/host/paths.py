@@ -22,7 +22,8 @@ def writable_by_others(path: Path) -> Path | None:
     return None
 
 
-def _impassable(path: Path) -> Path | None:
+def impassable(path: Path) -> Path | None:
+    """The first parent of `path` that a leased uid cannot pass through."""
     for parent in reversed(path.parents):
         try:
             if not parent.stat().st_mode & stat.S_IXOTH:
@@ -35,7 +36,7 @@ def _impassable(path: Path) -> Path | None:
 def check(sandbox_root: Path, trusted: Iterable[Path], bound: Iterable[Path]) -> Iterator[Finding]:
     """`trusted` is what the supervisor executes or obeys; `bound` is what bwrap must open."""
     if linux.is_privileged():
-        closed = next(filter(None, map(_impassable, (sandbox_root, *bound))), None)
+        closed = next(filter(None, map(impassable, (sandbox_root, *bound))), None)
         yield Finding(
             "path_unreachable",
             EVERY_MODE,

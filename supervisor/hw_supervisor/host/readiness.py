@@ -12,6 +12,7 @@ from hw_supervisor import binaries
 from hw_supervisor.endings import Ending
 from hw_supervisor.host import bwrap, kernel, paths
 from hw_supervisor.host.findings import EVERY_MODE, PRODUCTION, Finding, blocking
+from hw_supervisor.network import path
 from hw_supervisor.parts import Parts
 from hw_supervisor.resources import cgroups, quotas, uids
 
@@ -31,7 +32,7 @@ def primitives(config: SupervisorConfig, bound: list[Path]) -> Iterator[Finding]
         bwrap.locate(config),
         Path(sys.executable).resolve(),
         Path(hw_spec.__file__).resolve(),
-        *(path.resolve() for path in binaries.NATIVE.iterdir()),
+        *(program.resolve() for program in binaries.NATIVE.iterdir()),
         *(Path(name).resolve() for name in (config.manifest, config.manifest_overlay) if name),
     ]
     yield from kernel.check()
@@ -39,6 +40,7 @@ def primitives(config: SupervisorConfig, bound: list[Path]) -> Iterator[Finding]
     yield from paths.check(root, trusted, bound)
     yield from cgroups.check(config.cgroup_root, root)
     yield from quotas.check(root)
+    yield from path.check()
     yield _COSIGN
 
 

@@ -1,17 +1,19 @@
 """SIGKILL at every step: on entering and on leaving each function that an operation goes through."""
 
+import asyncio
 import fcntl
 import os
 import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from hw_client.client import WorkerError
-from hw_supervisor import binaries
-from hw_supervisor.daemon import Daemon
+from hw_supervisor import binaries, supervisor
+from hw_supervisor.registry import Registry
 
 pytestmark = pytest.mark.lab
 
@@ -19,32 +21,29 @@ SHARES = 4
 KILLS_AT_LEAST = 200
 #: The program leaves a file and a process behind, and exits 0.
 ARGV = ["awk", 'BEGIN { print 1 > "ran"; close("ran"); system("sleep 600 & sleep 0.2") }']
-#: Housekeeping runs beside an operation, and is no step of it.
-BESIDE = ("host/", "janitor.py", "supervisor.py", "linux.py", "binaries.py")
 
 
 def at_each_step(act):
-    """Calls `act` with each new point that the supervisor passes once it has a dispatch."""
-    seen, prefix = set(), f"{binaries.PACKAGE}/"
+    """Prepares a supervisor to call `act` with each new point that it passes once it has a dispatch."""
+    seen, prefix, start = set(), f"{binaries.PACKAGE}/", Registry._start
 
     def hook(frame, event, _):
         code = frame.f_code
         if event in ("call", "return") and code.co_filename.startswith(prefix) and "<" not in code.co_name:
             point = f"{code.co_filename.removeprefix(prefix)}:{code.co_qualname}:{event}"
-            wanted = not point.startswith(BESIDE) and not code.co_name.startswith(("check", "prepare", "whole_d"))
-            if (seen and wanted and point not in seen) or point == "registry.py:Registry._start:call":
+            if point not in seen:
                 seen.add(point)
                 act(point)
 
-    def install():
-        connected = Daemon.connected
-
-        async def traced(*arguments):
-            sys.setprofile(hook)
-            await connected(*arguments)
-
-        Daemon.connected = traced
+    def traced(*arguments):
         threading.setprofile(hook)
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())  # new threads get the hook
+        sys.setprofile(hook)
+        return start(*arguments)
+
+    def install():
+        Registry._start = traced
+        supervisor._CHECK_SECONDS = 3600  # housekeeping runs beside an operation, and is no step of it
 
     return install
 
@@ -87,7 +86,7 @@ def test_sigkill_at_every_step(rig, share, record_property):
         if point is None:
             break
         with pytest.raises(WorkerError, match="503"):
-            operate(rig)
+            assert not operate(rig), point
         assert rig.stop(0) == -signal.SIGKILL, point
         for slot in rig.root.glob("runs/*/*/*") if point in before_go else ():
             wait_for_the_launcher(slot)

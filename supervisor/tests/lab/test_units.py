@@ -33,11 +33,27 @@ def capabilities(unit):
     return int(status["CapEff"][0], 16)
 
 
+def mask(*names):
+    return sum(1 << linux.CAPABILITIES[f"CAP_{name}"] for name in ("CHOWN", "SETGID", "SETUID", "SYS_ADMIN", *names))
+
+
+def test_cap_net_admin_comes_only_with_the_proxy(python):
+    assert python("pass", network="proxy-only").effective_network == "proxy-only"
+    restart = "systemctl daemon-reload; systemctl restart hw-supervisor"
+    sh(f"mv /etc/systemd/system/hw-supervisor.service.d /run/drop-ins; {restart}")
+    try:
+        assert capabilities("hw-supervisor") == mask()
+        result = python("pass", network="proxy-only")
+        assert (result.status, result.reason, result.effective_network) == ("denied", "proxy_only_unavailable", None)
+        assert python("pass").status == "ok"
+    finally:
+        sh(f"mv /run/drop-ins /etc/systemd/system/hw-supervisor.service.d; {restart}")
+
+
 def test_each_daemon_has_its_own_user_and_the_fewest_capabilities():
     users = [sh(f"ps -o user:20= -p {main_pid(unit)}") for unit in ("hw-supervisor", "hw-worker")]
     assert users == ["hw-supervisor", "hw-worker"]
-    needed = ("CAP_CHOWN", "CAP_SETGID", "CAP_SETUID", "CAP_SYS_ADMIN")
-    assert capabilities("hw-supervisor") == sum(1 << linux.CAPABILITIES[name] for name in needed)
+    assert capabilities("hw-supervisor") == mask("NET_ADMIN")
     assert capabilities("hw-worker") == 0
     assert float(re.findall(r"(\d+\.\d+) [A-Z]+", sh("systemd-analyze security hw-worker"))[-1]) < 1.5
 

@@ -6,7 +6,10 @@ mkdir /lab/results
     # The decoy addresses. With no network card, the guest is all that they can reach.
     ip address add 192.0.2.10/32 dev lo
     ip address add 169.254.77.77/32 dev lo
-    for step in select-the-release prepare-the-disk configure qualify; do
+    ip address add 2001:db8::10/128 dev lo nodad
+    echo nameserver 192.0.2.10 >/etc/resolv.conf
+    sysctl -q net.ipv4.ping_group_range='65534 65534'
+    for step in select-the-release prepare-the-disk configure enable-the-proxy qualify; do
         echo "== docs/deploy.md: $step ($(cut -d. -f1 /proc/uptime) s)"
         . /lab/steps/$step.sh
     done
@@ -16,7 +19,9 @@ mkdir /lab/results
     # pytest exits 5 when the arguments select nothing from a group.
     tests() { pytest -v --durations=10 --timeout=900 -p no:cacheprovider --alluredir=/lab/results/allure "$@" || [ $? = 5 ]; }
     failed=0
-    tests -m '(any_worker or host or lab) and not alone' -n 2 --junitxml=/lab/results/junit.xml "$@" || failed=1
+    # The guest has no Java: emulated, it would not start within the default timeout.
+    tests --deselect 'probes/tests/test_workloads.py::test_an_ordinary_program_simply_works[java-compiles-and-runs]' \
+        -m '(any_worker or host or lab) and not alone' -n 2 --junitxml=/lab/results/junit.xml "$@" || failed=1
     tests -m alone supervisor/tests/lab --junitxml=/lab/results/junit-alone.xml "$@" || failed=1
     exit $failed
 )

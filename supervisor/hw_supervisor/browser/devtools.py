@@ -1,0 +1,106 @@
+"""Chromium, and the DevTools protocol over its pipe: JSON messages that each end with a NUL."""
+
+import fcntl
+import json
+import os
+import select
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+Message = dict[str, Any]
+
+_START_SECONDS = 30
+_LOG = "/tmp/chromium.log"
+_FLAGS = (
+    *("--headless", "--remote-debugging-pipe", "--user-data-dir=/tmp/profile", "--hide-scrollbars", "--mute-audio"),
+    # Chromium's own sandbox needs namespaces, which ours forbids. Ours is the boundary.
+    *("--no-sandbox", "--no-zygote", "--disable-gpu", "--in-process-gpu"),
+    *("--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-quic"),
+    "--proxy-bypass-list=<-loopback>",
+)
+
+
+class StepError(Exception):
+    pass
+
+
+class ProtocolError(StepError):
+    """Chromium refused a command, as it does while a page is being replaced."""
+
+
+class TimedOut(StepError):
+    pass
+
+
+class Browser:
+    def __init__(self, program: str, flags: list[str]) -> None:
+        commands, self._out = os.pipe()
+        self._in, answers = os.pipe()
+        theirs = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 5) for fd in (commands, answers)]
+        actions: list[Any] = [(os.POSIX_SPAWN_OPEN, 2, _LOG, os.O_WRONLY | os.O_CREAT, 0o600)]
+        actions += [(os.POSIX_SPAWN_DUP2, fd, to) for fd, to in zip((2, *theirs), (1, 3, 4), strict=True)]
+        argv = [program, *_FLAGS, f"--proxy-server={os.environ.get('http_proxy', '')}", *flags]
+        try:
+            os.posix_spawn(program, argv, os.environ, file_actions=actions)
+        except OSError as error:
+            advice = "The operator must install chromium-headless-shell and a font."
+            raise StepError(f"{program} could not be started: {error.strerror}. {advice}") from None
+        for fd in (commands, answers, *theirs):
+            os.close(fd)
+        self._partial = bytearray()
+        self._messages: deque[Message] = deque()
+        self._last_id = 0
+        self.deadline = time.monotonic() + _START_SECONDS
+        self.on_event: Callable[[str, Message], None] = lambda method, params: None
+
+    def send(self, method: str, session: str | None = None, /, **params: Any) -> int:
+        self._last_id += 1
+        message = {"id": self._last_id, "method": method, "params": params} | (
+            {"sessionId": session} if session else {}
+        )
+        data = json.dumps(message).encode() + b"\0"
+        while data:
+            data = data[os.write(self._out, data) :]
+        return self._last_id
+
+    def call(self, method: str, session: str | None = None, /, **params: Any) -> Message:
+        number = self.send(method, session, **params)
+        while (message := self._receive(self.deadline)) is not None:
+            if message.get("id") == number:
+                if "error" in message:
+                    raise ProtocolError(message["error"]["message"])
+                return dict(message["result"])
+        raise TimedOut("the page did not answer")
+
+    def wait(self, condition: Callable[[], object], what: str) -> None:
+        while not condition():
+            if self._receive(self.deadline) is None:
+                raise TimedOut(f"waiting for {what}")
+
+    def pause(self, seconds: float) -> None:
+        until = min(time.monotonic() + seconds, self.deadline)
+        while self._receive(until) is not None:
+            pass
+
+    def _receive(self, deadline: float) -> Message | None:
+        """The next message, which has been given to `on_event` if it is an event. None at the deadline."""
+        while (left := deadline - time.monotonic()) > 0:
+            if self._messages:
+                message = self._messages.popleft()
+                if "method" in message:
+                    self.on_event(message["method"], message.get("params", {}))
+                return message
+            if select.select([self._in], [], [], left)[0]:
+                self._read()
+        return None
+
+    def _read(self) -> None:
+        if not (data := os.read(self._in, 1 << 20)):
+            with open(_LOG, errors="replace") as log:
+                raise StepError(f"Chromium stopped: {log.read()[-1000:]}")
+        self._partial += data
+        if b"\0" in data:
+            *whole, self._partial = self._partial.split(b"\0")
+            self._messages.extend(json.loads(each.decode(errors="replace")) for each in whole)

@@ -1,0 +1,192 @@
+"""One page, and a method for each type of step."""
+
+import base64
+import contextlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from . import keys
+from .devtools import Browser, Message, ProtocolError, StepError, TimedOut
+
+_ELEMENT = (Path(__file__).parent / "element.js").read_text()
+_SET_VALUE = """(value) => {
+  Object.getOwnPropertyDescriptor(HTMLInputElement.prototype, "value").set.call(document.activeElement, value);
+  for (const type of ["input", "change"]) document.activeElement.dispatchEvent(new Event(type, { bubbles: true }));
+}"""
+_AS_JSON = "async (value) => JSON.stringify(await (typeof value === 'function' ? value() : value))"
+_LIFECYCLE = {"domcontentloaded": "DOMContentLoaded", "load": "load", "networkidle": "networkIdle"}
+_POLL_SECONDS = 0.02
+_DOWNLOAD_SECONDS = 30
+
+
+class Page:
+    def __init__(self, browser: Browser, viewport: Message, output: Path) -> None:
+        self._browser = browser
+        self._output = output
+        self._frame = browser.call("Target.createTarget", url="about:blank")["targetId"]
+        self._session = browser.call("Target.attachToTarget", targetId=self._frame, flatten=True)["sessionId"]
+        self._url = "about:blank"
+        self._response: Message = {}
+        self._committed: set[str] = set()
+        #: The lifecycle events of the document that is showing now.
+        self._reached: set[str] = set()
+        self._navigating = False
+        self._downloads: set[str] = set()
+        browser.on_event = self._notice
+        browser.send(
+            "Browser.setDownloadBehavior", behavior="allow", downloadPath=str(output / "downloads"), eventsEnabled=True
+        )
+        browser.send("Page.enable", self._session)
+        browser.send("Network.enable", self._session)
+        browser.send("Page.setLifecycleEventsEnabled", self._session, enabled=True)
+        browser.send("Emulation.setFocusEmulationEnabled", self._session, enabled=True)
+        self._call("Emulation.setDeviceMetricsOverride", **viewport, deviceScaleFactor=1, mobile=False)
+
+    def _call(self, method: str, **params: Any) -> Message:
+        return self._browser.call(method, self._session, **params)
+
+    def _notice(self, method: str, event: Message) -> None:
+        ours = event.get("frameId", event.get("frame", {}).get("id")) == self._frame
+        match method:
+            case "Page.javascriptDialogOpening":
+                self._browser.send("Page.handleJavaScriptDialog", self._session, accept=event["type"] == "beforeunload")
+            case "Inspector.targetCrashed":
+                raise StepError("the page crashed")
+            case "Browser.downloadWillBegin":
+                self._downloads.add(event["guid"])
+            case "Browser.downloadProgress" if event["state"] != "inProgress":
+                self._downloads.discard(event["guid"])
+            case _ if ours:
+                self._follow_navigation(method, event)
+
+    def _follow_navigation(self, method: str, event: Message) -> None:
+        match method:
+            case "Page.frameRequestedNavigation" if event["disposition"] == "currentTab":
+                self._navigating = True
+            case "Page.frameNavigated":
+                self._url = event["frame"].get("unreachableUrl") or event["frame"]["url"] + event["frame"].get(
+                    "urlFragment", ""
+                )
+                self._committed.add(event["frame"]["loaderId"])
+                self._reached, self._navigating = set(), False
+            case "Page.navigatedWithinDocument":
+                self._url, self._navigating = event["url"], False
+            case "Page.frameStoppedLoading" | "Page.downloadWillBegin":
+                self._navigating = False
+            case "Page.lifecycleEvent":
+                self._reached.add(event["name"])
+            case "Network.responseReceived" if event["type"] == "Document":
+                self._response = event["response"]
+
+    def perform(self, step: Message) -> Any:
+        self._browser.deadline = time.monotonic() + step["timeoutMs"] / 1000
+        try:
+            return getattr(self, f"_{step['type']}")(step)
+        except TimedOut as error:
+            raise StepError(f"timed out after {step['timeoutMs']} ms: {error}") from None
+
+    def finish_downloads(self) -> None:
+        self._browser.deadline = time.monotonic() + _DOWNLOAD_SECONDS
+        self._browser.wait(lambda: not self._downloads, "a download")
+
+    def _run(self, expression: str) -> Message:
+        answer = self._call("Runtime.evaluate", expression=expression, awaitPromise=True, returnByValue=True)
+        if details := answer.get("exceptionDetails"):
+            thrown = details.get("exception", {})
+            raise StepError(
+                str(thrown.get("description") or thrown.get("value") or details["text"]).split("\n    at")[0]
+            )
+        return dict(answer["result"])
+
+    def _element(self, selector: str, purpose: str) -> Any:
+        """Waits until the element is ready for `purpose`, across navigations."""
+        state = {"waiting": "the page did not answer"}
+        with contextlib.suppress(TimedOut):
+            while time.monotonic() < self._browser.deadline:
+                with contextlib.suppress(ProtocolError):
+                    state = self._run(f"({_ELEMENT})({json.dumps(selector)}, {json.dumps(purpose)})")["value"]
+                    if "waiting" not in state:
+                        return state.get("value")
+                self._browser.pause(_POLL_SECONDS)
+        raise TimedOut(f"waiting for {selector!r}, but {state['waiting']}")
+
+    def _settle(self) -> Message:
+        """If the input has started a navigation, waits for the new page."""
+        with contextlib.suppress(ProtocolError):
+            self._run("new Promise((resolve) => setTimeout(resolve))")  # a form is submitted in a task of its own
+        self._browser.wait(lambda: not self._navigating, "the navigation that it started")
+        return {"url": self._url}
+
+    def _goto(self, step: Message) -> Message:
+        self._response = {}
+        answer = self._call("Page.navigate", url=step["url"])
+        if answer.get("isDownload"):
+            self._browser.pause(0.1)
+            return {"url": step["url"], "status": None, "title": None}
+        if error := answer.get("errorText"):
+            hint = "; the result's egress.refused says why" if "TUNNEL" in error else ""
+            if error != "net::ERR_HTTP_RESPONSE_CODE_FAILURE":
+                raise StepError(f"{error} at {step['url']}{hint}")
+        if loader := answer.get("loaderId"):
+            event = _LIFECYCLE[step["waitUntil"]]
+            self._browser.wait(lambda: loader in self._committed and event in self._reached, f"the {event} event")
+        headers = {name.lower(): value for name, value in self._response.get("headers", {}).items()}
+        if refusal := headers.get("x-humanwork-refused"):
+            raise StepError(f"the egress proxy refused {self._url}: {refusal}")
+        return {"url": self._url, "status": self._response.get("status"), "title": self._element(":root", "title")}
+
+    def _click(self, step: Message) -> Message:
+        point = self._element(step["selector"], "click")
+        self._call("Input.dispatchMouseEvent", type="mouseMoved", **point)
+        for kind in ("mousePressed", "mouseReleased"):
+            self._call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **point)
+        return self._settle()
+
+    def _fill(self, step: Message) -> None:
+        if self._element(step["selector"], "fill"):
+            self._run(f"({_SET_VALUE})({json.dumps(step['value'])})")
+        elif step["value"]:
+            self._call("Input.insertText", text=step["value"])
+        else:
+            self._press({"key": "Delete", "selector": None})
+
+    def _press(self, step: Message) -> Message:
+        events = keys.events(step["key"])
+        if step["selector"]:
+            self._element(step["selector"], "focus")
+        for event in events:
+            self._call("Input.dispatchKeyEvent", **event)
+        return self._settle()
+
+    def _wait_for(self, step: Message) -> None:
+        self._element(step["selector"], step["state"])
+
+    def _read_text(self, step: Message) -> Any:
+        return self._element(step["selector"], "text")
+
+    def _evaluate(self, step: Message) -> Any:
+        """As in Playwright, a function is called and a promise is awaited."""
+        source = f"({_AS_JSON})((0, eval)({json.dumps(step['expression'])}))"
+        return json.loads(self._run(source).get("value", "null"), parse_int=_exact)
+
+    def _screenshot(self, step: Message) -> Message:
+        options: Message = {"format": "jpeg" if step["path"].lower().endswith((".jpg", ".jpeg")) else "png"}
+        if step["fullPage"]:
+            size = self._call("Page.getLayoutMetrics")["cssContentSize"]
+            options |= {"clip": size | {"scale": 1}, "captureBeyondViewport": True}
+        return self._save(step["path"], self._call("Page.captureScreenshot", **options))
+
+    def _pdf(self, step: Message) -> Message:
+        return self._save(step["path"], self._call("Page.printToPDF", printBackground=True))
+
+    def _save(self, name: str, answer: Message) -> Message:
+        path = self._output / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return {"path": name, "sizeBytes": path.write_bytes(base64.b64decode(answer["data"]))}
+
+
+def _exact(digits: str) -> int | float:
+    """JavaScript has only floats, and a result can hold no integer from 2^53 up."""
+    return int(digits) if abs(int(digits)) < 2**53 else float(digits)

@@ -1,0 +1,47 @@
+"""The pool of /30 blocks. Pure, but for its lock."""
+
+import threading
+from collections import deque
+from ipaddress import IPv4Network
+from typing import NamedTuple
+
+#: Cloud metadata, container credentials, and the end of the link-local range, which is reserved.
+_NEVER = tuple(map(IPv4Network, ("169.254.169.0/24", "169.254.170.0/24", "169.254.255.0/24")))
+
+
+class Lease(NamedTuple):
+    block: IPv4Network
+
+    @property
+    def host_ip(self) -> str:
+        return str(self.block[1])
+
+    @property
+    def sandbox_ip(self) -> str:
+        return str(self.block[2])
+
+    @property
+    def link(self) -> str:
+        return f"hw{int(self.block[0]):08x}"
+
+
+class Leases:
+    def __init__(self, pool: str) -> None:
+        network = IPv4Network(pool)
+        never = {int(block[0]) >> 8 for block in _NEVER}
+        self._free = deque(n for n in range(int(network[0]), int(network[-1]), 4) if n >> 8 not in never)
+        self._held: set[Lease] = set()
+        self._mutex = threading.Lock()
+
+    def acquire(self) -> Lease:
+        with self._mutex:
+            if not self._free:
+                raise OSError("every /30 of supervisor.proxyPool is in use")
+            lease = Lease(IPv4Network((self._free.popleft(), 30)))
+            self._held.add(lease)
+            return lease
+
+    def release(self, lease: Lease) -> None:
+        with self._mutex:
+            self._held.remove(lease)
+            self._free.append(int(lease.block[0]))
