@@ -182,3 +182,10 @@ def test_each_operation_has_a_host_uid_of_its_own_and_nothing_else(stack, own_st
     for status in statuses:
         assert status["Groups"] == []
         assert {status[name][0] for name in ("CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb")} == {"0" * 16}
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root can build the path")
+def test_without_privilege_proxy_only_is_denied_and_never_downgraded(stack):
+    result = Run(stack.connect(), "o").exec(["echo", "ran"], network="proxy-only")
+    assert (result.status, result.reason, result.stdout) == ("denied", "proxy_only_unavailable", "")
+    assert (result.requested_network, result.effective_network) == ("proxy-only", None)

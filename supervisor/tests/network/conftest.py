@@ -1,0 +1,121 @@
+"""Real servers and a real stack, in a network namespace that has no link to the outside."""
+
+import contextlib
+import os
+import ssl
+import subprocess
+import tempfile
+from http.server import SimpleHTTPRequestHandler
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from hw_client.run import Run
+from hw_probes import internet, netns
+from hw_supervisor import linux, manifests
+
+EGRESS = f'hosts = ["site.test", "*.site.test", "{netns.METADATA}", "127.0.0.1"]\nports = [80, 443, 81]\n'
+EGRESS += f'allowRanges = ["{netns.OUTSIDE}/32"]\n'
+
+
+@pytest.fixture(scope="session")
+def certificates():
+    """A throwaway authority, laid out like /etc/ssl/certs, and the site's certificate from it."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
+        script = """
+            new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2'
+            mkdir -p certs/java
+            $new -keyout ca.key -out certs/ca-certificates.crt -subj /CN=throwaway -addext keyUsage=keyCertSign
+            $new -keyout site.key -out site.crt -subj /CN=site.test -CA certs/ca-certificates.crt -CAkey ca.key \
+                -addext 'subjectAltName=DNS:site.test,DNS:*.site.test' -addext basicConstraints=CA:FALSE
+            ln -s ca-certificates.crt certs/$(openssl x509 -hash -noout -in certs/ca-certificates.crt).0
+            keytool -importcert -noprompt -storetype JKS -storepass changeit -keystore certs/java/cacerts \
+                -file certs/ca-certificates.crt
+            openssl pkey -in site.key -pubout -outform der | openssl dgst -sha256 -binary | base64 >site.pin
+            chmod -R a+rX . && chmod 600 *.key
+        """
+        subprocess.run(["sh", "-ec", script], cwd=name, check=True, capture_output=True)
+        yield Path(name)
+
+
+def site_handler(folder, pages, requests):
+    class Site(internet.QuietHandler, SimpleHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def __init__(self, *arguments):
+            super().__init__(*arguments, directory=folder)
+
+        def body(self):
+            if self.headers["Transfer-Encoding"] != "chunked":
+                return self.rfile.read(int(self.headers["Content-Length"] or 0))
+            chunks = []
+            while size := int(self.rfile.readline(), 16):
+                chunks.append(self.rfile.read(size + 2)[:-2])
+            self.rfile.readline()
+            return b"".join(chunks)
+
+        def do_GET(self):
+            requests.append(self)
+            page = pages.get(self.path.split("?")[0].split("/")[1])
+            with contextlib.suppress(ConnectionError):
+                page(self) if page else super().do_GET()
+
+        do_POST = do_GET
+
+    return Site
+
+
+@pytest.fixture(scope="module")
+def world(certificates):
+    """`pages` maps a path's first part to a function; any other path is a file in `folder`."""
+    home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, home)
+        stack.callback(linux.enter_network, home)
+        netns.enter()
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        made = SimpleNamespace(folder=folder, pages={}, requests=[], lookups=[], certificates=certificates)
+
+        def resolve(name):
+            made.lookups.append(name)
+            special = {"inner": [netns.METADATA], "local": ["127.0.0.1"], "none": []}
+            return (special | {"both": [netns.METADATA, netns.OUTSIDE]}).get(name.split(".")[0], [netns.OUTSIDE])
+
+        stack.enter_context(internet.serving(internet.name_server(resolve)))
+        handler = site_handler(folder, made.pages, made.requests)
+        stack.enter_context(internet.serving(internet.Server(("0.0.0.0", 80), handler)))
+        secure, context = internet.Server((netns.OUTSIDE, 443), handler), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificates / "site.crt", certificates / "site.key")
+        secure.socket = context.wrap_socket(secure.socket, server_side=True, do_handshake_on_connect=False)
+        secure.handle_error = lambda *_: None
+        stack.enter_context(internet.serving(secure))
+
+        class Trusting(netns.IsolatedStack):
+            def replacements(self):
+                return super().replacements() | {"/etc/ssl/certs": certificates / "certs"}
+
+        def start(egress=EGRESS, **settings):
+            head, _, rest = manifests.shipped("development").decode().partition("[egress]\n")
+            pin = (certificates / "site.pin").read_text().strip()
+            flags = f'env = {{ HW_BROWSER_FLAGS = "--ignore-certificate-errors-spki-list={pin}", '
+            path = Path(tempfile.mkstemp(dir=folder)[1])
+            path.write_text(f"{head}[egress]\n{egress}" + rest[rest.index("\n\n") :].replace("env = { ", flags))
+            return stack.enter_context(Trusting(settings={"manifest": str(path), **settings}))
+
+        made.start, made.egress, made.stack = start, EGRESS, start()
+        made.client = made.stack.connect()
+        yield made
+
+
+@pytest.fixture
+def online(world):
+    """A run whose programs use the proxy."""
+
+    class Online(Run):
+        def exec(self, *arguments, **fields):
+            return super().exec(*arguments, **{"network": "proxy-only"} | fields)
+
+    world.requests.clear()
+    world.lookups.clear()
+    return Online(world.client, "tests")

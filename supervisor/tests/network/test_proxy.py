@@ -1,0 +1,271 @@
+"""The path and the proxy, from inside a sandbox."""
+
+import base64
+import json
+import os
+import secrets
+import signal
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from ipaddress import IPv4Network, ip_address
+
+import pytest
+
+from hw_client.client import WorkerError
+from hw_client.run import Run
+from hw_probes import netns
+from hw_spec.egress import EgressPolicy
+from hw_spec.hashing import canonical_digest
+from hw_supervisor import linux
+from hw_supervisor.egress.dial import is_own
+
+pytestmark = [pytest.mark.root, pytest.mark.xdist_group("proxy")]
+
+CONNECT = "import os, socket; host, port = os.environ['http_proxy'][7:].split(':')\n"
+CONNECT += "connect = lambda: socket.create_connection((host, port))\n"
+#: Sends each message on a connection of its own, and prints all that comes back.
+EXCHANGE = f"""{CONNECT}
+import base64, json, sys
+for message in json.load(sys.stdin):
+    with connect() as s:
+        s.sendall(base64.b64decode(message))
+        answer = b''
+        try:
+            while data := s.recv(65536): answer += data
+        except ConnectionError: pass
+        print(base64.b64encode(answer[:1000]).decode())
+"""
+
+
+def exchange(run, *messages):
+    stdin = json.dumps([base64.b64encode(message).decode() for message in messages]).encode()
+    result = run.exec(["python3", "-c", EXCHANGE], stdin=stdin, network="proxy-only")
+    assert result.status == "ok", result.stderr
+    return [base64.b64decode(line) for line in result.stdout.splitlines()], result
+
+
+def get(authority, path="/", extra=""):
+    return f"GET http://{authority}{path} HTTP/1.1\r\nHost: ignored\r\n{extra}\r\n".encode()
+
+
+def refusals(result):
+    return {(row.host, row.reason) for row in result.egress.refused}
+
+
+@pytest.fixture
+def waiting(eventually, processes_with):
+    """Starts a proxy-only operation that sleeps. Gives its pid, and a function that cancels it."""
+    with ThreadPoolExecutor() as pool:
+
+        def start(client):
+            run, mark = Run(client, "o"), f"60.{secrets.randbelow(10**9)}"
+            running = pool.submit(run.exec, ["sleep", mark], opId="op", network="proxy-only")
+            (pid,) = eventually(lambda: processes_with(mark))
+
+            def finish(cancel=True):
+                if cancel:
+                    client.cancel("o", run.run_id, "op")
+                return running.result()
+
+            return pid, finish
+
+        yield start
+
+
+def inside(namespace, script):
+    return subprocess.run(["nsenter", f"--net={namespace}", "sh", "-ec", script], capture_output=True, text=True)
+
+
+def hub_of(stack):
+    """The one network namespace that an idle supervisor holds."""
+    folder = f"/proc/{stack.processes['supervisor'].pid}/fd"
+    links = {f"{folder}/{fd}": os.path.realpath(f"{folder}/{fd}") for fd in sorted(os.listdir(folder), key=int)}
+    return next(path for path, target in links.items() if "net:[" in target)
+
+
+def proxy_of(stack, processes_with):
+    """Its launcher has the same argument, and is its parent."""
+    pids = processes_with(str(stack.root / "runtime/proxy"))
+    return next(pid for pid in pids if int(linux.read_table(f"/proc/{pid}/status")["PPid"][0]) in pids)
+
+
+def test_the_evidence_is_what_the_kernel_shows_and_nothing_is_left(world, waiting):
+    stack = world.start()
+    client, links = stack.connect(), inside("/proc/thread-self/ns/net", "ip -br link; nft list ruleset").stdout
+    Run(client, "o").exec(["true"], network="proxy-only")
+    hub = hub_of(stack)
+    pid, finish = waiting(client)
+    seen = inside(f"/proc/{pid}/ns/net", "ip -br address show eth0; ip route; nft list ruleset").stdout
+    in_hub = inside(hub, "ip -br address; nft list ruleset").stdout
+    assert inside("/proc/thread-self/ns/net", "ip -br link; nft list ruleset").stdout == links
+    result = finish()
+    proxy = result.proxy
+    assert (result.requested_network, result.effective_network) == ("proxy-only", "proxy-only")
+    assert [proxy.host_ip, proxy.sandbox_ip] == list(map(str, IPv4Network(proxy.cidr).hosts()))
+    assert seen.splitlines()[0].split()[2:] == [f"{proxy.sandbox_ip}/30"]
+    assert "default" not in seen
+    assert f"tcp dport {proxy.port} ip daddr {proxy.host_ip} accept" in seen
+    assert f"{proxy.host_ip}/30" in in_hub
+    assert (seen.count("policy drop"), in_hub.count("policy drop")) == (1, 2)
+    assert proxy.config_hash == canonical_digest(EgressPolicy.from_toml(world.egress.encode()).to_wire())
+    assert "hw" not in inside(hub, "ip -br link").stdout
+
+
+def test_the_host_side_drops_everything_else_even_without_the_sandboxs_own_rules(world, waiting):
+    """Without the hub's rules, each of these would be answered, if only by a reset."""
+    (pid, finish), (other, finish_other) = waiting(world.client), waiting(world.client)
+    mine, theirs = (
+        ip_address(inside(f"/proc/{each}/ns/net", "ip route").stdout.split("/")[0]) + 1 for each in (pid, other)
+    )
+    attempt = "import socket, sys; s = socket.socket(); s.settimeout(0.5); s.connect((sys.argv[1], int(sys.argv[2])))"
+    assert inside(f"/proc/{pid}/ns/net", f"nft flush ruleset; ip route add default via {mine}").returncode == 0
+    said = {
+        target: inside(f"/proc/{pid}/ns/net", f'python3 -c "{attempt}" {target}').stderr.strip().split("\n")[-1]
+        for target in (f"{mine} 3128", f"{mine} 80", f"{theirs} 3128", f"{theirs + 1} 80")
+    }
+    finish(), finish_other()
+    assert list(said.values()) == ["", *["TimeoutError: timed out"] * 3]
+
+
+def test_an_exhausted_pool_is_a_denial_and_a_lease_comes_back_after_teardown(world, waiting):
+    client = world.start(proxyPool="169.254.200.4/30").connect()
+    _, finish = waiting(client)
+    denied = Run(client, "o").exec(["echo", "ran"], network="proxy-only")
+    assert (denied.status, denied.reason, denied.stdout) == ("denied", "proxy_only_unavailable", "")
+    assert (denied.requested_network, denied.effective_network, denied.proxy) == ("proxy-only", None, None)
+    assert denied.cleanup.complete
+    assert finish().proxy.cidr == Run(client, "o").exec(["true"], network="proxy-only").proxy.cidr == "169.254.200.4/30"
+
+
+def test_a_link_that_cannot_be_made_is_a_denial(world):
+    stack = world.start(proxyPool="169.254.200.4/30")
+    run = Run(stack.connect(), "o")
+    assert run.exec(["true"], network="proxy-only").status == "ok"
+    assert inside(hub_of(stack), "ip link add hwa9fec804 type veth").returncode == 0
+    denied = run.exec(["echo", "ran"], network="proxy-only")
+    assert (denied.reason, denied.effective_network, denied.stdout) == ("proxy_only_unavailable", None, "")
+    assert run.exec(["true"], network="proxy-only").status == "ok"
+
+
+def test_the_proxy_is_unprivileged_its_death_is_no_success_and_it_comes_back(world, waiting, processes_with):
+    stack = world.start()
+    pid, finish = waiting(client := stack.connect())
+    proxy = proxy_of(stack, processes_with)
+    status, sandbox = (linux.read_table(f"/proc/{each}/status") for each in (proxy, pid))
+    assert int(status["Uid"][0]) >= 1_900_000_000
+    assert status["Uid"] != sandbox["Uid"]
+    assert (status["Groups"], int(status["CapPrm"][0], 16), status["NoNewPrivs"]) == ([], 0, ["1"])
+    os.kill(proxy, signal.SIGKILL)
+    os.kill(pid, signal.SIGTERM)
+    assert (finish(cancel=False).reason, finish(cancel=False).egress) == ("proxy_died", None)
+    assert exchange(Run(client, "o"), get("site.test"))[0][0].startswith(b"HTTP/1.1 200")
+
+
+def test_a_killed_supervisor_leaves_no_proxy_and_no_link(world, waiting, eventually, processes_with):
+    stack = world.start()
+    client = stack.connect()
+    Run(client, "o").exec(["true"], network="proxy-only")
+    with open(hub_of(stack)) as hub:
+        _, finish = waiting(client)
+        with stack.processes["supervisor"] as supervisor:
+            supervisor.kill()
+        with pytest.raises(WorkerError, match="503"):
+            finish(cancel=False)
+        eventually(lambda: not processes_with(str(stack.root / "runtime/proxy")))
+        eventually(lambda: "hw" not in inside(f"/proc/{os.getpid()}/fd/{hub.fileno()}", "ip -br link").stdout)
+
+
+def test_it_says_what_it_allowed_and_refused_and_looks_up_nothing_unlisted(world, online):
+    (world.folder / "blob").write_bytes(b"x" * 50_000)
+    cases = {
+        "secret.evil.test": "host_not_allowed",
+        "site.test:22": "port_not_allowed",
+        "inner.site.test": "link_local_address",
+        "local.site.test": "loopback_address",
+        "0x7f.1": "loopback_address",
+        "none.site.test": "name_not_found",
+        "site.test:81": "connect_failed",
+        "site.test@evil.test": "bad_host",
+    }
+    answers, result = exchange(online, get("SITE.test.", "/blob"), get("both.site.test"), *map(get, cases))
+    assert [answer[9:12] for answer in answers[:2]] == [b"200", b"200"]
+    for answer, reason in zip(answers[2:], cases.values(), strict=True):
+        assert f"X-Humanwork-Refused: {reason}".encode() in answer
+    assert [row.reason for row in result.egress.refused] == list(cases.values())
+    site = result.egress.allowed[0]
+    assert (site.host, site.port, site.connections) == ("site.test", 80, 1)
+    assert 0 < site.bytes_sent < 200 < 50_000 < site.bytes_received < 50_500
+    assert result.egress.bytes_received == sum(row.bytes_received for row in result.egress.allowed)
+    assert len(world.requests) == 2
+    assert not [name for name in world.lookups if "evil" in name]
+    assert world.lookups.count("both.site.test") == 1
+
+
+def test_the_kernel_tells_which_addresses_are_the_hosts_own(world):
+    """A route lookup sends nothing."""
+    addresses = (netns.OUTSIDE, netns.OUTSIDE6, "192.0.2.11", "2001:db8::11")
+    assert [is_own(ip_address(address)) for address in addresses] == [True, True, False, False]
+
+
+def test_the_report_is_bounded(online):
+    _, result = exchange(online, *(get(f"h{i}.evil.test") for i in range(130)), get("site.test"))
+    assert (len(result.egress.refused), result.egress.unlisted_connections, len(result.egress.allowed)) == (100, 30, 1)
+
+
+def test_an_empty_list_allows_nothing(world):
+    _, result = exchange(Run(world.start(egress="").connect(), "o"), get("site.test"))
+    assert refusals(result) == {("site.test", "host_not_allowed")}
+
+
+def test_a_request_reaches_the_host_that_was_checked_and_none_hides_inside_it(world, online):
+    world.pages["echo"] = lambda request: request.answer(200, request.body())
+    head = "POST http://site.test/echo HTTP/1.1\r\nHost: evil.test\r\nProxy-Authorization: x\r\n"
+    answers, _ = exchange(
+        online,
+        f"{head}Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n".encode() + get("evil.test", "/second"),
+        f"{head}Transfer-Encoding: chunked\r\nContent-Length: 4\r\n\r\n0\r\n\r\n".encode(),
+        b"GET / HTTP/1.1\r\nHost: site.test\r\n\r\n",
+        b"GET https://site.test/ HTTP/1.1\r\nHost: site.test\r\n\r\n",
+        b"\x00\xff\r\n\r\n",
+    )
+    assert answers[0].endswith(b"\r\n\r\nhi")
+    assert [answer[9:12] for answer in answers[1:]] == [b"400"] * 4
+    assert [(r.headers["Host"], r.headers["Proxy-Authorization"]) for r in world.requests] == [("site.test", None)]
+
+
+def test_a_hello_for_another_host_is_refused_before_a_byte_goes_out(online):
+    sent = ssl.MemoryBIO()
+    with pytest.raises(ssl.SSLWantReadError):
+        ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), sent, server_hostname="www.site.test").do_handshake()
+    connect, hello = b"CONNECT site.test:443 HTTP/1.1\r\nHost: site.test\r\n\r\n", sent.read()
+    _, result = exchange(online, connect + hello, connect + b"\x15\x03\x01\x00\x02\x01\x5a" + hello)
+    assert refusals(result) == {("site.test", "sni_mismatch"), ("site.test", "bad_client_hello")}
+    assert (result.egress.allowed, result.egress.bytes_sent) == ([], 0)
+
+
+def test_the_caps(world):
+    (world.folder / "large").write_bytes(b"x" * 2_000_000)
+    caps = "maxConnections = 3\nmaxHeaderBytes = 2048\nmaxBytes = 1_000_000\nidleSeconds = 1\n"
+    run = Run(world.start(egress=world.egress + caps).connect(), "o")
+
+    answers, _ = exchange(run, get("site.test", extra=f"X: {'x' * 2048}\r\n"), b"GET http://site.test/ HT")
+    assert [answer[9:12] for answer in answers] == [b"431", b"408"]
+    answers, result = exchange(run, b"CONNECT site.test:80 HTTP/1.1\r\nHost: x\r\n\r\n")
+    assert (answers, result.egress.refused) == ([b"HTTP/1.1 200 Connection established\r\n\r\n"], [])
+
+    answers, result = exchange(run, get("site.test", "/large"), get("www.site.test"))
+    assert refusals(result) == {("site.test", "byte_limit"), ("www.site.test", "byte_limit")}
+    assert 0 < result.egress.bytes_sent + result.egress.bytes_received <= 1_000_000
+
+    source = f"{CONNECT}held = [connect() for _ in range(4)]; print(held[3].recv(12).decode())"
+    result = run.exec(["python3", "-c", source], network="proxy-only")
+    assert (result.stdout, refusals(result)) == ("HTTP/1.1 429\n", {("", "too_many_connections")})
+
+
+def test_the_sandboxs_own_loopback_still_works(online):
+    source = "import socket\nfor a in ('127.0.0.1', '::1'):\n"
+    source += (
+        " s = socket.create_server((a, 0), family=10 if ':' in a else 2); socket.create_connection(s.getsockname()[:2])"
+    )
+    assert online.exec(["python3", "-c", source]).status == "ok"
