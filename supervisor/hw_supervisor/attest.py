@@ -17,8 +17,8 @@ from hw_supervisor import browser_report, linux, run, shell_report
 from hw_supervisor.admit import Policy, requested_network
 from hw_supervisor.endings import Ending, disk_full
 from hw_supervisor.hold import Holdings
-from hw_supervisor.parts import Parts
 from hw_supervisor.record import Record
+from hw_supervisor.root import disk_is_full
 from hw_supervisor.streams import Capture
 from hw_supervisor.workspace import Caps
 
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def noting_failure(record: Record, parts: Parts) -> Iterator[None]:
+def noting_failure(record: Record) -> Iterator[None]:
     """Turns any failure into the operation's ending, so that cleanup and a result always follow."""
     try:
         yield
@@ -34,8 +34,7 @@ def noting_failure(record: Record, parts: Parts) -> Iterator[None]:
         record.end(ending)
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            # XFS answers ENOSPC for a project quota too.
-            record.end(record.store.full() if record.store and not parts.root.is_full() else disk_full())
+            record.end(disk_full())
         else:
             log.exception("%s failed", record.dispatch.key)
             cause = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
@@ -68,12 +67,12 @@ def _harvest(held: Holdings, record: Record, policy: Policy, report: bytes) -> N
         record.egress = held.path.report()
         if record.egress is None:
             outcome = Ending(Reason.PROXY_DIED, "The egress proxy stopped during the operation. Try again.")
-    with noting_failure(record, parts):
+    with noting_failure(record):
         record.usage = held.compute.usage(held.sandbox.child.exit)
         run.check_caps(held, caps)
-        if outcome and parts.root.is_full():
+        if outcome and disk_is_full(parts.root.path):
             raise disk_full()
-    with noting_failure(record, parts):
+    with noting_failure(record):
         if policy.writes_store:
             record.export.run(held.slot, record.store, caps)
     if outcome:

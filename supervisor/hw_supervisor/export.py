@@ -1,6 +1,5 @@
 """Copies what an operation left in output and logs into its run's store."""
 
-import errno
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
@@ -72,10 +71,8 @@ class Export:
                             pass
                     else:
                         files[path] = store.write_blob(content, record.kind == workspace.EXECUTABLE)
-        except BaseException as error:
+        except BaseException:
             store.discard(files.values())
-            if isinstance(error, OSError) and error.errno == errno.EDQUOT:
-                raise store.full() from None
             raise
         return files
 

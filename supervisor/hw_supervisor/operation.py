@@ -24,7 +24,7 @@ _TRIAL = OperationKey(".host", "trial", "sandbox")
 async def perform(held: Holdings, record: Record, readiness: Readiness) -> Result:
     """Whatever touches a disk or waits for the kernel runs on a thread, so health stays quick."""
     parts, policy = held.parts, None
-    with noting_failure(record, parts):
+    with noting_failure(record):
         readiness.require()
         policy = admit(record.dispatch, parts.manifest)
         shape = plan.shape(parts.runtime_roots[policy.runtime], policy.limits.workspace_max_bytes)

@@ -19,6 +19,12 @@ _VERSION = b"1\n"
 _FULL_BELOW_BYTES = 4 * MIB
 
 
+def disk_is_full(folder: Path) -> bool:
+    """Ask of a folder outside any project: within one, the kernel answers for the quota."""
+    disk = os.statvfs(folder)
+    return disk.f_bavail * disk.f_frsize < _FULL_BELOW_BYTES or (disk.f_files > 0 and disk.f_favail < 16)
+
+
 class Root:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
@@ -58,10 +64,6 @@ class Root:
             os.close(fd)
             raise refuse("supervisor.root", f"a newer release wrote {self.path}; upgrade, or choose another")
         return fd
-
-    def is_full(self) -> bool:
-        disk = os.statvfs(self.path)
-        return disk.f_bavail * disk.f_frsize < _FULL_BELOW_BYTES or (disk.f_files > 0 and disk.f_favail < 16)
 
     def close(self) -> None:
         os.close(self._lock)

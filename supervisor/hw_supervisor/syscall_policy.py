@@ -243,7 +243,8 @@ POLICY = (
         "too new for programs to rely on",
         "futex_waitv futex_wake futex_wait futex_requeue cachestat fchmodat2 map_shadow_stack statmount "
         "listmount lsm_get_self_attr lsm_set_self_attr lsm_list_modules mseal setxattrat getxattrat "
-        "listxattrat removexattrat open_tree_attr uretprobe",
+        "listxattrat removexattrat open_tree_attr uretprobe "
+        "uprobe file_getattr file_setattr listns",
     ),
     Row(
         ABSENT,

@@ -1,12 +1,13 @@
 """One run's store: lending snapshots of it, and adding to it."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import secrets
 import shutil
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from hw_spec.reasons import Reason
 from hw_supervisor import linux
 from hw_supervisor.endings import Ending
 from hw_supervisor.resources import Disk
+from hw_supervisor.root import disk_is_full
 from hw_supervisor.store.index import Files, Index, Stored, folders
 
 INDEX = "index.json"
@@ -87,9 +89,10 @@ class RunStore:
                 view = View(self._views / secrets.token_hex(8), {})
                 view.path.mkdir()
             try:
-                view.show(self.index.files, self._blobs)
+                with self._within_quota():
+                    view.show(self.index.files, self._blobs)
                 view.move(place)
-            except OSError:
+            except BaseException:
                 shutil.rmtree(view.path, ignore_errors=True)
                 raise
             return self.index, view
@@ -112,16 +115,26 @@ class RunStore:
             self._furnish()
         name, total, size = secrets.token_hex(12), hashlib.sha256(), 0
         path = f"{self._blobs}/{name}"
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o555 if executable else 0o444)
+        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o555 if executable else 0o444
         try:
-            with open(fd, "wb") as file:
+            with self._within_quota(), open(os.open(path, flags, mode), "wb") as file:
                 for chunk in chunks:
                     total.update(chunk)
                     size += file.write(chunk)
         except BaseException:
-            os.unlink(path)
+            Path(path).unlink(missing_ok=True)
             raise
         return Stored(name, size, "sha256:" + total.hexdigest(), executable)
+
+    @contextlib.contextmanager
+    def _within_quota(self) -> Iterator[None]:
+        """XFS answers ENOSPC for a quota too, so the disk is looked at before anything is freed."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT) and not disk_is_full(self.path):
+                raise self._full() from None
+            raise
 
     def discard(self, files: Iterable[Stored]) -> None:
         for file in files:
@@ -136,7 +149,7 @@ class RunStore:
                 size = sum(file.size for file in after.files.values())
                 entries = len(after.files) + len(folders(after.files))
                 if size > self._policy.max_bytes or entries > self._policy.max_entries:
-                    raise self.full()
+                    raise self._full()
                 if len(new) > _FLUSH_EACH_UP_TO:
                     _flush(self._blobs, whole_filesystem=True)
                 else:
@@ -150,7 +163,7 @@ class RunStore:
             _flush(self.path)
             self.discard(file for name, file in before.files.items() if after.files.get(name) is not file)
 
-    def full(self) -> Ending:
+    def _full(self) -> Ending:
         return Ending(
             Reason.RUN_STORE_FULL,
             f"A run may keep {self._policy.max_bytes} bytes in {self._policy.max_entries} files and folders, so "

@@ -96,9 +96,11 @@ class Rig(DevelopmentStack):
                     found.append(int(name))
         return found
 
+    def slot_projects(self):
+        return [project for project in self.limited_projects() if project < 1_900_016_384]
+
     def leftovers(self):
-        slot_projects = [project for project in self.limited_projects() if project < 1_900_016_384]
-        return [*self.root.glob("runs/*"), *self.cgroup.glob("op-*"), *slot_projects]
+        return [*self.root.glob("runs/*"), *self.cgroup.glob("op-*"), *self.slot_projects()]
 
 
 @pytest.fixture(scope="session")

@@ -63,7 +63,7 @@ def test_a_cleanup_that_fails_is_not_ok_holds_its_ids_and_is_retried(rig, sleepe
     assert (result.status, result.exit_code) == ("error", 0)
     assert (result.cleanup.workspace_torn_down, result.cleanup.quota_released) == (False, False)
     assert (result.cleanup.cgroup_removed, result.cleanup_retry.ttl_seconds) == (True, 3600)
-    assert (rig.client.health().cleanups_pending, len(rig.limited_projects())) == (1, 2)
+    assert (rig.client.health().cleanups_pending, len(rig.slot_projects())) == (1, 2)
     assert result.host_uid not in {rig.run().exec(["true"]).host_uid for _ in range(3)}
 
     rig.stop()

@@ -27,8 +27,9 @@ def test_each_cap_is_named_even_if_the_program_exits_0_and_is_released(rig, kind
     for script, reason in cases.items():
         result = shell(run, script, workspaceMaxBytes=8 * MIB, **cap)
         assert (result.reason, result.cleanup.complete) == (reason, True), script
-    refused = shell(run, "fallocate -l 64M f 2>&1; rm f", **cap)
-    assert "No space left" in refused.stdout or "quota exceeded" in refused.stdout
+    # XFS refuses all of it, and ext4 what lies past the hard limit.
+    refused = shell(run, "fallocate -l 64M f", **cap)
+    assert refused.reason == {"xfs": "exit_nonzero", "ext4": "workspace_output_limit"}[kind]
     assert rig.leftovers() == []
 
 
