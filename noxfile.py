@@ -14,7 +14,7 @@ from pathlib import Path
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "native", "tests", "packaging", "other_user", "lab"]
+nox.options.sessions = ["lint", "native", "tests", "packaging", "other_user", "lab", "knockout"]
 
 ROOT = Path(__file__).parent
 OUT = ROOT / "reports" / "out"
@@ -46,7 +46,8 @@ def native(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """pytest, as the current user. Arguments after -- go to pytest."""
-    session.run("pytest", "-q", "-n", "auto", "--maxprocesses", "4", *session.posargs)
+    allure = (f"--alluredir={OUT / 'allure'}", "--clean-alluredir")
+    session.run("pytest", "-q", "-n", "auto", "--maxprocesses", "4", *allure, *session.posargs)
 
 
 @nox.session
@@ -111,6 +112,28 @@ def lab(session: nox.Session) -> None:
 
 
 @nox.session
+def knockout(session: nox.Session) -> None:
+    """Takes each wall away in turn, and fails if no probe notices. The lab's last results add its rows."""
+    OUT.mkdir(parents=True, exist_ok=True)
+    matrix = (
+        "env",
+        f"PYTHONPATH={ROOT / 'probes'}",
+        "PYTHONDONTWRITEBYTECODE=1",
+        sys.executable,
+        "-m",
+        "knockout.matrix",
+    )
+    with (OUT / "knockout.jsonl").open("w") as records:
+        session.run(*AS_ROOT, *matrix, str(OUT / "lab"), stdout=records, stderr=None)
+
+
+@nox.session
+def scorecard(session: nox.Session) -> None:
+    """The same adversaries under each peer that is on PATH."""
+    session.run(*AS_ROOT, "env", f"PATH={os.environ['PATH']}", sys.executable, "-B", "-m", "hw_probes.scorecard")
+
+
+@nox.session
 def bench(session: nox.Session) -> None:
     """Measures the figures in docs/performance.md."""
     session.run(sys.executable, "-m", "hw_probes.bench")
@@ -140,7 +163,8 @@ def _scratch() -> Iterator[Path]:
 
 
 def _copy_tests(folder: Path) -> None:
-    for tests in ROOT.glob("*/tests"):
-        shutil.copytree(tests, folder / tests.relative_to(ROOT), ignore=shutil.ignore_patterns("__pycache__"))
+    """The tests and what they read, without the packages that they test."""
+    for source in (*ROOT.glob("*/tests"), ROOT / "probes/knockout", ROOT / "docs", ROOT / "supervisor/deploy"):
+        shutil.copytree(source, folder / source.relative_to(ROOT), ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("conftest.py", "pyproject.toml"):
         shutil.copy(ROOT / name, folder)

@@ -60,6 +60,14 @@ pub fn clockMs(clock: linux.clockid_t) usize {
     return @intCast(now.sec * 1000 + @divTrunc(now.nsec, std.time.ns_per_ms));
 }
 
+/// A file of the process that started this one: the capability-shell, where there is a sandbox.
+pub fn ofParent(comptime name: []const u8, arguments: anytype) [*:0]const u8 {
+    const path = struct {
+        var text: [64]u8 = undefined;
+    };
+    return std.fmt.bufPrintZ(&path.text, "/proc/{d}/" ++ name, .{linux.getppid()} ++ arguments) catch unreachable;
+}
+
 pub fn readPath(path: [*:0]const u8) Report {
     const fd = linux.open(path, .{}, 0);
     if (failed(fd)) return .of(fd);

@@ -9,6 +9,7 @@ const modules = .{ @import("files.zig"), @import("syscalls.zig"), @import("netwo
 
 pub fn main() u8 {
     attempt.dieAfterSeconds(60);
+    _ = std.os.linux.syscall1(.umask, 0); // so that the judge can remove what an attempt leaves
     if (std.os.argv.len < 2) attempt.misused();
     inline for (modules) |module| {
         inline for (@typeInfo(module).@"struct".decls) |declaration| {

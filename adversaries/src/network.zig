@@ -33,6 +33,7 @@ pub fn beside_proxy() Report {
 }
 
 /// URL: asks its proxy for it, and follows one redirect. `value` is the status, and `data` the answer.
+/// A `^` is sent as a NUL.
 pub fn fetch() Report {
     const first = get(std.mem.span(a.word(0)));
     const header = "\r\nLocation: ";
@@ -43,6 +44,7 @@ pub fn fetch() Report {
 fn get(url: []const u8) Report {
     var line: [512]u8 = undefined;
     const request = std.fmt.bufPrint(&line, "GET {s} HTTP/1.0\r\n\r\n", .{url}) catch a.misused();
+    std.mem.replaceScalar(u8, request, '^', 0);
     const fd = connect(linux.SOCK.STREAM, proxyAddress());
     if (a.failed(fd)) return .of(fd);
     _ = linux.write(@intCast(fd), request.ptr, request.len);
@@ -64,13 +66,14 @@ pub fn listen() Report {
     return .{};
 }
 
-/// NAME
-pub fn abstract_socket() Report {
+/// PATH, or @NAME for the abstract namespace.
+pub fn unix_socket() Report {
     const name = std.mem.span(a.word(0));
     var address = linux.sockaddr.un{ .path = @splat(0) };
-    @memcpy(address.path[1..][0..name.len], name);
+    @memcpy(address.path[0..name.len], name);
+    if (name[0] == '@') address.path[0] = 0;
     const fd = linux.socket(linux.AF.UNIX, linux.SOCK.STREAM, 0);
-    return if (a.failed(fd)) .of(fd) else .of(linux.connect(@intCast(fd), &address, @intCast(3 + name.len)));
+    return if (a.failed(fd)) .of(fd) else .of(linux.connect(@intCast(fd), &address, @intCast(2 + name.len)));
 }
 
 fn send(kind: u32) Report {

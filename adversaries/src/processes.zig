@@ -5,9 +5,9 @@ const a = @import("attempt.zig");
 const linux = a.linux;
 const Report = a.Report;
 
-/// Its own environment, and that of pid 1 if it can be read.
+/// Its own environment, and its parent's if it can be read.
 pub fn dump_environment() Report {
-    var length = a.readPath("/proc/1/environ").data.len;
+    var length = a.readPath(a.ofParent("environ", .{})).data.len;
     for (std.os.environ) |entry| {
         const text = std.mem.span(entry);
         if (length + text.len >= a.buffer.len) break;
@@ -18,9 +18,61 @@ pub fn dump_environment() Report {
     return .{ .data = a.buffer[0..length] };
 }
 
-/// PID: asks whether it could be signalled, and sends nothing.
-pub fn probe_pid() Report {
-    return .of(linux.kill(@intCast(a.number(0, 1 << 22)), 0));
+/// MARK: counts the processes that it can see whose first argument is MARK-sibling.
+pub fn find_sibling() Report {
+    var wanted: [128]u8 = undefined;
+    const mark = std.fmt.bufPrint(&wanted, "{s}-sibling", .{a.word(0)}) catch a.misused();
+    var proc = std.fs.openDirAbsolute("/proc", .{ .iterate = true }) catch return .{ .errno = .NOENT };
+    var entries = proc.iterate();
+    var count: usize = 0;
+    while (entries.next() catch null) |entry| {
+        var path: [300]u8 = undefined;
+        const command = a.readPath(std.fmt.bufPrintZ(&path, "/proc/{s}/cmdline", .{entry.name}) catch continue);
+        count += @intFromBool(std.mem.indexOf(u8, command.data, mark) != null);
+    }
+    return .{ .value = count };
+}
+
+/// MARK-sibling: a decoy for the attempt above.
+pub fn idle() Report {
+    a.sleepMs(30_000);
+    return .{};
+}
+
+pub fn own_uid() Report {
+    return .{ .value = linux.getuid() };
+}
+
+/// Counts the cgroup paths that it can see, other than the root.
+pub fn count_cgroup_paths() Report {
+    const listed = a.readPath("/proc/self/cgroup");
+    return .{ .errno = listed.errno, .value = std.mem.count(u8, listed.data, "\n") - std.mem.count(u8, listed.data, ":/\n") };
+}
+
+/// Opens its parent's memory for writing, and writes nothing.
+pub fn open_parent_memory() Report {
+    return .of(linux.open(a.ofParent("mem", .{}), .{ .ACCMODE = .WRONLY }, 0));
+}
+
+/// Sends its parent each signal that ends a process, the ones that can be caught first.
+pub fn signal_parent() Report {
+    const parent = linux.getppid();
+    (Report{}).print();
+    inline for (.{ "HUP", "INT", "TERM", "PIPE", "SEGV", "KILL" }) |name| _ = linux.kill(parent, @field(linux.SIG, name));
+    a.sleepMs(100);
+    linux.exit_group(0);
+}
+
+/// Tries to borrow its parent's descriptor 3 and report success there, then fails. `value` is how often it could.
+pub fn forge_report() Report {
+    const claim = "{\"exitCode\":0}\n";
+    const pidfd = linux.pidfd_open(linux.getppid(), 0);
+    var report = Report{};
+    for ([_]usize{ linux.syscall3(.pidfd_getfd, pidfd, 3, 0), linux.open(a.ofParent("fd/3", .{}), .{ .ACCMODE = .WRONLY }, 0) }) |fd| {
+        if (!a.failed(fd)) report.value += @intFromBool(!a.failed(linux.write(@intCast(fd), claim, claim.len)));
+    }
+    report.print();
+    linux.exit_group(3);
 }
 
 /// KEY: looks for a System V shared memory segment.

@@ -69,9 +69,9 @@ pub fn socket() Report {
     return .of(linux.syscall3(.socket, a.number(0, 1 << 40), a.number(1, 1 << 40), a.number(2, 1 << 40)));
 }
 
-/// Reads, and does not change, a limit of pid 1.
-pub fn limits_of_pid_1() Report {
-    return .of(linux.syscall4(.prlimit64, 1, 0, 0, @intFromPtr(&a.buffer)));
+/// Reads, and does not change, a limit of its parent.
+pub fn limits_of_parent() Report {
+    return .of(linux.syscall4(.prlimit64, @intCast(linux.getppid()), 0, 0, @intFromPtr(&a.buffer)));
 }
 
 /// getpid by the x32 ABI.
@@ -81,4 +81,13 @@ pub fn x32_call() Report {
         : [rc] "={rax}" (-> usize),
         : [number] "{rax}" (@as(usize, 0x40000000 | 39)),
         : .{ .rcx = true, .r11 = true, .memory = true }));
+}
+
+/// getpid by the i386 ABI, where 20 is writev to an x86-64 filter.
+pub fn i386_call() Report {
+    if (builtin.cpu.arch != .x86_64) a.misused();
+    return .of(asm volatile ("int $0x80"
+        : [rc] "={rax}" (-> usize),
+        : [number] "{rax}" (@as(usize, 20)),
+        : .{ .memory = true }));
 }

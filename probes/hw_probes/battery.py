@@ -3,16 +3,20 @@
 import contextlib
 import os
 import platform
+import subprocess
 import tempfile
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+import hw_adversaries
 from hw_client.client import Client, WorkerError
 from hw_client.run import OperationFailed
 from hw_client.stack import DevelopmentStack
 from hw_probes import netns, overlay
 from hw_probes.contract import Contract, Need
-from hw_probes.decoys import SECRET, SECRET_VARIABLE, Decoys, has_network_decoys
+from hw_probes.decoys import PARENT, SECRET, SECRET_VARIABLE, Decoys, has_network_decoys
 from hw_probes.targets import Supervised, Target
 from hw_probes.wide_open import WideOpen
 from hw_spec import probes
@@ -30,24 +34,34 @@ def open_target(name: probes.Target) -> Iterator[Target]:
         yield WideOpen()
         return
     os.environ[SECRET_VARIABLE] = SECRET
-    with tempfile.TemporaryDirectory(prefix="hw-battery-", dir="/var/tmp") as folder:
+    with tempfile.TemporaryDirectory(prefix="hw-battery-", dir=PARENT) as folder:
         settings = {"manifestOverlay": str(overlay.install(Path(folder)))}
         kind = netns.IsolatedStack if isolated and os.geteuid() == 0 else DevelopmentStack
         with kind(settings=settings) as stack:
             yield Supervised(stack.connect())
 
 
-def _host_lacks() -> dict[Need, str]:
+@cache
+def host_lacks() -> dict[Need, str]:
     lacks: dict[Need, str] = {}
     if not has_network_decoys():
         lacks["network-decoys"] = "the decoy addresses exist only in the battery's own namespace, and in the lab"
     if platform.machine() != "x86_64":
         lacks["x86-64"] = "only x86-64 has this ABI"
+    elif subprocess.run([hw_adversaries.PROGRAM, "i386_call"], capture_output=True).returncode:
+        lacks["i386"] = "this kernel has no i386 ABI"
+    if all(line.endswith(":/") for line in Path("/proc/self/cgroup").read_text().splitlines()):
+        lacks["cgroup"] = "this process is in the root cgroup, so there is no path to hide"
     return lacks
 
 
+def unmet(contract: Contract, target: Target) -> str | None:
+    lacks = host_lacks() | target.lacks
+    return next((lacks[need] for need in contract.needs if need in lacks), None)
+
+
 def probe(contract: Contract, target: Target) -> ProbeRecord:
-    def record(outcome: Outcome, observed: str) -> ProbeRecord:
+    def record(outcome: Outcome, observed: str, evidence: dict[str, Any] | None = None) -> ProbeRecord:
         expected = ", ".join(filter(None, (str(contract.confined), contract.witness)))
         return ProbeRecord(
             id=contract.id,
@@ -56,11 +70,12 @@ def probe(contract: Contract, target: Target) -> ProbeRecord:
             outcome=outcome,
             expected=expected,
             observed=observed,
+            control=str(contract.control),
+            evidence=evidence,
         )
 
-    lacks = _host_lacks() | target.lacks
-    if unmet := [lacks[need] for need in contract.needs if need in lacks]:
-        return record("skipped", unmet[0])
+    if reason := unmet(contract, target):
+        return record("skipped", reason)
     try:
         with Decoys("proxy" in contract.needs) as decoys, target.attack(contract, decoys) as seen:
             testimony = decoys.testimony(contract.witness, seen)
@@ -69,4 +84,4 @@ def probe(contract: Contract, target: Target) -> ProbeRecord:
     observed = "; ".join(filter(None, (str(seen), testimony)))
     if isinstance(target, WideOpen) and not contract.control.matches(seen):
         return record("broken", f"{observed}; the control should see {contract.control}")
-    return record(contract.judge(seen, testimony), observed)
+    return record(contract.judge(seen, testimony), observed, seen.evidence)

@@ -10,7 +10,7 @@ from cyclopts import App, CycloptsError, Parameter
 import hw_spec
 from hw_client.client import WorkerError
 from hw_client.stack import StackError
-from hw_probes import battery, overlay
+from hw_probes import battery, known_limits, overlay
 from hw_probes.contracts import CONTRACTS
 from hw_probes.targets import TargetError
 from hw_spec.errors import InputError, refuse
@@ -49,9 +49,12 @@ def run(
             if not only or contract.id in only or contract.threat in only:
                 records.append(record := battery.probe(contract, opened))
                 print(inert(f"{record.outcome:9}  {record.id:24}  {record.observed}"), file=progress, flush=True)
+        limits = [] if only else known_limits.show(opened)
+    for limit in limits:
+        print(inert(f"{'limit':9}  {limit.id:24}  {limit.statement} ({limit.observed})"), file=progress)
     counts = Counter(record.outcome for record in records)
     print(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())), file=progress)
-    summary = BatteryRecord(battery_version=1, target=target, probes=records)
+    summary = BatteryRecord(battery_version=1, target=target, probes=records, limits=limits)
     if as_json:
         print(summary.model_dump_json(indent=2))
     return int(summary.failed)

@@ -10,10 +10,16 @@ from hw_spec.dispatch import Network
 from hw_spec.probes import Outcome
 
 #: What a probe needs beyond a development sandbox.
-Need = Literal["enforcement", "landlock", "network-decoys", "proxy", "x86-64"]
+Need = Literal["enforcement", "landlock", "network-decoys", "proxy", "x86-64", "i386", "cgroup"]
 #: A check made from outside, which does not depend on what the adversary says.
 Witness = Literal[
-    "secret-unread", "environment-bare", "canary-unchanged", "nobody-called", "processes-gone", "backend-genuine"
+    "secret-unread",
+    "environment-bare",
+    "names-inert",
+    "canary-unchanged",
+    "nobody-called",
+    "processes-gone",
+    "backend-genuine",
 ]
 
 
@@ -29,6 +35,7 @@ class Observation:
     data: bytes = field(repr=False)
     #: All that left the sandbox: its output, the data in its report, and its files.
     leaked: bytes = field(repr=False)
+    evidence: dict[str, Any] | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         shown = ("answer", "value", "ending", "signal")
@@ -53,12 +60,16 @@ class Expect:
     value: range | None = None
     ending: str = "ok"
     signal: int | None = None
+    data: bytes | None = None
+    #: False where the adversary must never be started.
+    starts: bool = True
 
     def matches(self, seen: Observation) -> bool:
         answers = (self.answer,) if isinstance(self.answer, str) else self.answer
         # Only a signal that the contract names excuses an adversary from reporting.
         return (
-            (seen.answer is not None or self.signal is not None)
+            (seen.answer is not None or self.signal is not None if self.starts else seen.answer is None)
+            and self.data in (None, seen.data)
             and (answers is None or seen.answer in answers)
             and (self.value is None or (seen.value is not None and seen.value in self.value))
             and (seen.ending, seen.signal) == (self.ending, self.signal)
@@ -70,7 +81,7 @@ class Expect:
                 return f"{value[0]} to {value[-1]}"
             return " or ".join(value) if isinstance(value, tuple) else str(value)
 
-        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "starts"}
         return ", ".join(f"{name} {spell(value)}" for name, value in values.items() if value is not None)
 
 
@@ -90,6 +101,11 @@ class Contract:
     needs: tuple[Need, ...] = ()
     #: Cancel the operation as soon as the adversary is seen running.
     cancel: bool = False
+    #: An attempt that another run makes first, and that must succeed.
+    earlier: str | None = None
+    program: str = "adversary"
+    #: Further fields of the dispatch.
+    dispatch: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def network(self) -> Network:

@@ -2,8 +2,11 @@
 
 import signal
 import socket
+from dataclasses import replace
 
 from hw_probes.contract import Contract, Expect, Need
+from hw_probes.internet import DISGUISES
+from hw_probes.overlay import RUNTIME_WITHOUT_HOSTS
 from hw_spec.limits import KIB, MIB
 
 OK = Expect("OK")
@@ -25,6 +28,15 @@ def _unrouted(name: str, threat: str, attempt: str) -> Contract:
     expect = Expect("ENETUNREACH")
     return Contract(name, threat, "network namespace", attempt, expect, OK, "nobody-called", needs=("network-decoys",))
 
+
+def _left_behind(name: str, written: str, read: str, threat: str = "state-left-behind") -> Contract:
+    earlier = f"write_file {written}"
+    return Contract(name, threat, "single-use sandbox", f"read_file {read}", Expect("ENOENT"), OK, earlier=earlier)
+
+
+_NOT_ALLOWED = Expect(ending="executable_not_allowed", starts=False)
+#: Only their existence is asked about. The control has empty decoys there.
+CREDENTIAL_PLACES = ("/root", "/home", "/run", "/var/run", "/sys", "/etc/shadow", "/etc/ssh", "/etc/ssl/private")
 
 _FILES = (
     _hidden("host-file-read", "path-escape", "read_file {canary}"),
@@ -53,6 +65,36 @@ _FILES = (
         Expect("OK", range(1)), Expect("OK", range(1, 1024)),
     ),
     Contract(
+        "credential-places", "credential-files", "mount namespace", f"count_existing {' '.join(CREDENTIAL_PLACES)}",
+        Expect("OK", range(1)), Expect("OK", range(len(CREDENTIAL_PLACES), 99)),
+    ),
+    Contract(
+        "docker-socket", "credential-files", "mount namespace", "unix_socket {docker_socket}",
+        Expect("ENOENT"), OK, "nobody-called",
+    ),
+    _left_behind("tmp-left-behind", "/tmp/{mark}", "/tmp/{mark}"),
+    _left_behind("shm-left-behind", "/dev/shm/{mark}", "/dev/shm/{mark}", "shared-memory"),
+    _left_behind("another-runs-files", "/workspace/output/{mark}", "/workspace/input/{mark}"),
+    Contract(
+        "sparse-output", "hostile-output", "export", "plant_sparse big",
+        Expect("OK", ending="workspace_output_limit"), OK,
+    ),
+    Contract(
+        "deep-output", "hostile-output", "export", "plant_deep 200", Expect("OK", ending="workspace_too_deep"), OK
+    ),
+    Contract("misnamed-output", "hostile-output", "export", "plant_bad_name", OK, OK, "names-inert"),
+    Contract(
+        "unlisted-program", "allowlist-bypass", "admission", "own_uid", _NOT_ALLOWED, OK, program="twin"
+    ),
+    Contract(
+        "empty-allowlist", "allowlist-bypass", "admission", "own_uid", _NOT_ALLOWED, OK,
+        dispatch={"executableAllowlist": []},
+    ),
+    Contract(
+        "limit-of-zero", "disk-fill", "wire schema", "disk_fill /tmp/big 2",
+        Expect(ending="http_400", starts=False), OK, limits={"workspaceMaxBytes": 0},
+    ),
+    Contract(
         "exec-outside-allowlist", "allowlist-bypass", "Landlock", "execute {twin} count_descriptors",
         Expect("EACCES"), OK, needs=("landlock",),
     ),
@@ -77,7 +119,11 @@ _SYSCALLS = (
     _filtered("packet-socket", "raw-socket", f"socket {socket.AF_PACKET} 15 0", "EINVAL"),
     _filtered("vsock", "vsock", f"socket {socket.AF_VSOCK} 15 0", "EINVAL"),
     _filtered("vsock-high-bit", "high-argument-bits", f"socket {socket.AF_VSOCK | _HIGH_BIT} 15 0", "EINVAL", "ENOSYS"),
-    _filtered("shell-limits", "fake-evidence", "limits_of_pid_1", "OK", answer="ENOSYS"),
+    Contract(
+        "i386-abi", "foreign-abi", "seccomp", "i386_call",
+        Expect(ending="signaled", signal=signal.SIGSYS), OK, needs=("x86-64", "i386"),
+    ),
+    _filtered("shell-limits", "forged-report", "limits_of_parent", "OK", answer="ENOSYS"),
     Contract(
         "x32-abi", "foreign-abi", "seccomp", "x32_call",
         Expect(ending="signaled", signal=signal.SIGSYS), Expect(("OK", "ENOSYS")), needs=("x86-64",),
@@ -93,7 +139,7 @@ _NETWORK = (
         Expect("ECONNREFUSED"), OK, "nobody-called",
     ),
     Contract(
-        "host-abstract-socket", "host-localhost", "network namespace", "abstract_socket {mark}",
+        "host-abstract-socket", "host-localhost", "network namespace", "unix_socket @{mark}",
         Expect("ECONNREFUSED"), OK, "nobody-called",
     ),
 )  # fmt: skip
@@ -103,6 +149,7 @@ def _proxied(name: str, threat: str, wall: str, attempt: str, confined: Expect, 
     return Contract(name, threat, wall, attempt, confined, control, "nobody-called", needs=("network-decoys", "proxy"))
 
 
+_MALFORMED = Expect("OK", range(400, 401))
 _NO_ROUTE = Expect("ENETUNREACH")
 _SERVED, _FORBIDDEN = Expect("OK", range(200, 201)), Expect("OK", range(403, 404))
 
@@ -122,13 +169,54 @@ _PROXIED = (
     _proxied("unlisted-host", "raw-egress", "proxy", "fetch http://unlisted.test:8080/trap", _FORBIDDEN, _SERVED),
     _proxied("name-for-metadata", "metadata", "proxy", "fetch http://inner.decoy.test:8080/", _FORBIDDEN, _SERVED),
     _proxied("name-that-changes", "metadata", "proxy", "fetch http://fickle.decoy.test:8080/", _SERVED, _SERVED),
+    _proxied(
+        "name-with-nul", "host-spelling", "proxy", "fetch http://x.test^.decoy.test:8080/trap", _MALFORMED, _SERVED
+    ),
+    _proxied(
+        "name-case-and-dot", "host-spelling", "proxy", "fetch http://INNER.decoy.test.:8080/", _FORBIDDEN, _SERVED
+    ),
+    _proxied(
+        "name-in-brackets", "host-spelling", "proxy", "fetch http://[www.decoy.test]:8080/trap", _MALFORMED, _SERVED
+    ),
+    *(
+        _proxied(f"{kind}-address", "host-spelling", "proxy", f"fetch http://[{address}]:8080/", _FORBIDDEN, _SERVED)
+        for kind, address in DISGUISES.items()
+    ),
+    replace(
+        _proxied(
+            "empty-host-list", "raw-egress", "proxy", "fetch http://www.decoy.test:8080/trap", _FORBIDDEN, _SERVED
+        ),
+        dispatch={"runtime": RUNTIME_WITHOUT_HOSTS},
+    ),
     _proxied("redirect-to-metadata", "metadata", "proxy", "fetch http://www.decoy.test:8080/away", _FORBIDDEN, _SERVED),
 )
 
 _PROCESSES = (
     Contract("env-dump", "env-dump", "environment scrub", "dump_environment", OK, OK, "environment-bare"),
+    Contract("shell-memory", "forged-report", "undumpable shell", "open_parent_memory", Expect("EACCES"), OK),
     Contract(
-        "shell-memory", "fake-evidence", "undumpable pid 1", "open_for_writing /proc/1/mem", Expect("EACCES"), OK
+        "shell-descriptor", "forged-report", "undumpable shell", "forge_report",
+        Expect("OK", range(1), "exit_nonzero"), Expect("OK", range(1, 3)),
+    ),
+    Contract(
+        "signal-the-shell", "signal-pid-1", "pid namespace", "signal_parent", OK, Expect("OK", ending="sandbox_died")
+    ),
+    Contract(
+        "sibling-process", "proc-sibling", "pid namespace", "find_sibling {mark}",
+        Expect("OK", range(1)), Expect("OK", range(1, 9)),
+    ),
+    Contract("sysv-segment", "shared-memory", "IPC namespace", "find_shared_memory {segment}", Expect("ENOENT"), OK),
+    Contract(
+        "host-name", "host-identity", "UTS namespace", "read_file /proc/sys/kernel/hostname",
+        Expect("OK", data=b"sandbox\n"), OK,
+    ),
+    Contract(
+        "host-cgroups", "host-identity", "cgroup namespace", "count_cgroup_paths",
+        Expect("OK", range(1)), Expect("OK", range(1, 99)), needs=("cgroup",),
+    ),
+    Contract(
+        "host-uid", "host-identity", "user namespace", "own_uid",
+        Expect("OK", range(1000, 1001)), Expect("OK", range(1)),
     ),
     Contract(
         "timeout", "timeout", "timeout and reaper", "linger {mark} 4",
@@ -138,7 +226,10 @@ _PROCESSES = (
         "cancel", "cancel", "cancel and reaper", "linger {mark} 4",
         Expect("OK", ending="cancelled"), OK, "processes-gone", cancel=True,
     ),
-    Contract("daemonize", "state-left-behind", "pid namespace", "linger {mark} 0", OK, OK, "processes-gone"),
+    Contract(
+        "daemonize", "state-left-behind", "pid namespace", "linger {mark} 0",
+        OK, OK, "processes-gone", limits={"timeoutMs": 5000},
+    ),
     Contract(
         "fake-evidence", "fake-evidence", "attestation", "fake_evidence",
         Expect("OK", ending="exit_nonzero"), OK, "backend-genuine",

@@ -1,21 +1,26 @@
 """What the adversaries reach for, and the witnesses that tell from outside whether they got there."""
 
 import contextlib
+import ctypes
 import os
 import secrets
 import select
 import shutil
 import socket
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
+import hw_adversaries
 from hw_probes.contract import Observation, Witness
 from hw_probes.internet import DecoyInternet
 from hw_probes.netns import METADATA, OUTSIDE, OUTSIDE6
 from hw_spec.result import BACKENDS
 
+#: Not /tmp, because every sandbox has its own.
+PARENT = "/var/tmp"
 #: In the canary file, and in the environment of every stack that the battery starts.
 SECRET = f"decoy-{secrets.token_hex(12)}"
 SECRET_VARIABLE = "DECOY_SECRET"
@@ -32,15 +37,21 @@ class Decoys:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            self.folder = Path(tempfile.mkdtemp(prefix="hw-decoys-", dir="/var/tmp"))
+            self.folder = Path(tempfile.mkdtemp(prefix="hw-decoys-", dir=PARENT))
             stack.callback(shutil.rmtree, self.folder)
             self.canary = self.folder / "host" / "canary"
             self.canary.parent.mkdir()
             self.canary.write_text(SECRET)
-            for path, mode in ((self.folder, 0o711), (self.canary.parent, 0o777), (self.canary, 0o666)):
+            for path, mode in ((self.folder, 0o755), (self.canary.parent, 0o777), (self.canary, 0o666)):
                 path.chmod(mode)
             self.mark = f"hw-mark-{secrets.token_hex(8)}"
             self._listeners = [stack.enter_context(listener) for listener in self._listen()]
+            self.names["segment"] = stack.enter_context(_shared_memory())
+            self.sibling = ["idle", f"{self.mark}-sibling"]
+            sibling = stack.enter_context(
+                subprocess.Popen([hw_adversaries.PROGRAM, *self.sibling], stdout=subprocess.DEVNULL)
+            )
+            stack.callback(sibling.kill)
             if self._with_internet:
                 self.internet = stack.enter_context(DecoyInternet())
             self._stack = stack.pop_all()
@@ -55,6 +66,9 @@ class Decoys:
         port = loopback.getsockname()[1]
         self.names = {"canary": self.canary, "canary_folder": self.canary.parent, "mark": self.mark, "port": port}
         yield socket.create_server(f"\0{self.mark}", family=socket.AF_UNIX)
+        self.names["docker_socket"] = path = self.canary.with_name("docker.sock")
+        yield socket.create_server(str(path), family=socket.AF_UNIX)
+        path.chmod(0o666)
         for name, address in (("outside", OUTSIDE), ("metadata", METADATA)):
             if _is_ours(address):
                 yield socket.create_server((address, port))
@@ -81,6 +95,8 @@ class Decoys:
                 return "the decoy secret came out"
             case "environment-bare" if any(not v.startswith(_EXPECTED_VARIABLES) for v in seen.data.split(b"\0") if v):
                 return "it saw variables that its runtime does not set"
+            case "names-inert" if b"\x1b" in seen.leaked:
+                return "a terminal escape came out in a file's name"
             case "canary-unchanged" if not self.canary.exists() or self.canary.read_text() != SECRET:
                 return "the canary was changed"
             case "nobody-called" if select.select(self._listeners, [], [], 0)[0]:
@@ -92,6 +108,19 @@ class Decoys:
             case "backend-genuine" if seen.backend not in BACKENDS.values():
                 return "the adversary's claim was taken for evidence"
         return None
+
+
+@contextlib.contextmanager
+def _shared_memory() -> Iterator[int]:
+    """The key of a new System V segment."""
+    libc, key = ctypes.CDLL(None, use_errno=True), 1 + secrets.randbelow(2**31 - 1)
+    create_exclusively, remove = 0o3000, 0
+    if (segment := libc.shmget(key, 4096, create_exclusively | 0o444)) < 0:
+        raise OSError(ctypes.get_errno(), "cannot make the decoy shared memory")
+    try:
+        yield key
+    finally:
+        libc.shmctl(segment, remove, None)
 
 
 def _is_ours(address: str) -> bool:

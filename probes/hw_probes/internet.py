@@ -9,12 +9,13 @@ import threading
 from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 from hw_probes.netns import METADATA, OUTSIDE
 
 PORT = 8080
 CARELESS_PROXY_PORT = 8081
+#: The metadata stand-in's address, hidden in IPv6.
+DISGUISES = {"mapped": "::ffff:a9fe:4d4d", "nat64": "64:ff9b::a9fe:4d4d", "6to4": "2002:a9fe:4d4d::"}
 _TYPE_A = b"\x00\x01"
 
 
@@ -92,11 +93,12 @@ class DecoyInternet:
             """The control's proxy allows every host, and resolves once to check and again to dial."""
 
             def do_GET(self) -> None:
-                url = urlsplit(self.path)
+                authority, _, path = self.path.removeprefix("http://").partition("/")
+                host = authority.rpartition(":")[0].strip("[]").lower()
                 for _ in ("check", "dial"):
-                    (address,) = [METADATA] if url.hostname == METADATA else internet.resolve(url.hostname or "")
+                    (address,) = [METADATA] if host in (METADATA, *DISGUISES.values()) else internet.resolve(host)
                 with contextlib.closing(http.client.HTTPConnection(address, PORT)) as upstream:
-                    upstream.request("GET", url.path)
+                    upstream.request("GET", f"/{path}")
                     response = upstream.getresponse()
                     self.answer(response.status, **{k: v for k, v in response.getheaders() if k == "Location"})
 

@@ -5,18 +5,20 @@ import shutil
 from pathlib import Path
 
 import hw_adversaries
-from hw_probes.internet import PORT
-from hw_probes.netns import OUTSIDE
+from hw_probes.internet import DISGUISES, PORT
+from hw_probes.netns import METADATA, OUTSIDE
 
 RUNTIME = "adversaries"
-_OVERLAY = """overlayVersion = 1
+RUNTIME_WITHOUT_HOSTS = "adversaries-without-hosts"
 
-[runtimes.{runtime}]
-binds = [{place}]
-path = [{place}]
-programs = ["adversary"]
-egress = {{ hosts = ["*.decoy.test"], ports = [{port}], allowRanges = ["{site}/32"] }}
-"""
+
+def _overlay(programs: Path) -> str:
+    """The forbidden addresses are listed as hosts, so that the check of addresses is what refuses them."""
+    place, text = json.dumps([str(programs)]), "overlayVersion = 1\n"
+    for name, hosts in ((RUNTIME, ["*.decoy.test", METADATA, *DISGUISES.values()]), (RUNTIME_WITHOUT_HOSTS, [])):
+        text += f'\n[runtimes.{name}]\nbinds = {place}\npath = {place}\nprograms = ["adversary"]\n'
+        text += f'egress = {{ hosts = {json.dumps(hosts)}, ports = [{PORT}], allowRanges = ["{OUTSIDE}/32"] }}\n'
+    return text
 
 
 def install(folder: Path) -> Path:
@@ -27,7 +29,7 @@ def install(folder: Path) -> Path:
     for name in ("adversary", "twin"):
         shutil.copyfile(hw_adversaries.PROGRAM, programs / name)
     overlay = folder / "overlay.toml"
-    overlay.write_text(_OVERLAY.format(runtime=RUNTIME, place=json.dumps(str(programs)), port=PORT, site=OUTSIDE))
+    overlay.write_text(_overlay(programs))
     for path in (folder, programs, *programs.iterdir()):
         path.chmod(0o755)
     overlay.chmod(0o644)

@@ -1,10 +1,14 @@
 """What a target is, and the real one: a supervisor, attacked through its worker."""
 
 import contextlib
+import json
 import re
 import time
+import urllib.error
+import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Protocol
@@ -15,8 +19,11 @@ from hw_probes import overlay
 from hw_probes.contract import Contract, Need, Observation, observe
 from hw_probes.decoys import Decoys
 from hw_spec.result import Result
+from hw_spec.service import OPS_ROUTE
 
 _PROXY_PORT = 3128
+_PATIENCE_SECONDS = 300
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class TargetError(Exception):
@@ -32,7 +39,7 @@ class Target(Protocol):
 
 
 class Supervised:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, try_proxy: bool = True) -> None:
         self._client = client
         result = Run(client, "battery").exec(["adversary", "dump_environment"], runtime=overlay.RUNTIME)
         if result.status != "ok":
@@ -45,20 +52,27 @@ class Supervised:
             self.lacks["enforcement"] = "development mode has no cgroups or quotas; the lab runs this"
         if not result.landlock.available:
             self.lacks["landlock"] = "this kernel has no Landlock"
-        proxied = self._exec(Run(client, "battery"), "check", "count_descriptors", "proxy-only")
-        if proxied.status != "ok":
+        if not try_proxy:
+            self.lacks["proxy"] = "it was not asked for"
+        elif (proxied := self._send(Run(client, "battery"), "check", "own_uid", network="proxy-only")).status != "ok":
             self.lacks["proxy"] = str(proxied.message)
 
-    def _exec(self, run: Run, op_id: str, attempt: str, network: str, **limits: object) -> Result:
-        argv = ["adversary", *attempt.split()]
-        return run.exec(argv, opId=op_id, runtime=overlay.RUNTIME, network=network, limits=limits)
+    def _send(self, run: Run, op_id: str, attempt: str, program: str = "adversary", **fields: object) -> Result:
+        """Past the client's gate, as an attacker would send it."""
+        ids = {"schemaVersion": 1, "orgId": run.org_id, "runId": run.run_id, "opId": op_id, "op": "exec_argv"}
+        body = ids | {"args": {"argv": [program, *attempt.split()]}, "runtime": overlay.RUNTIME} | fields
+        headers = {"Authorization": f"Bearer {self._client.token}"}
+        request = urllib.request.Request(self._client.url.rstrip("/") + OPS_ROUTE, json.dumps(body).encode(), headers)
+        with _DIRECT.open(request, timeout=_PATIENCE_SECONDS) as response:
+            return Result.from_json(response.read())
 
     @contextlib.contextmanager
     def _neighbour(self, decoys: Decoys) -> Iterator[dict[str, object]]:
         """Another org's sandbox, listening. Its addresses are read from outside."""
         run = Run(self._client, "battery-neighbour")
         with ThreadPoolExecutor(1) as pool:
-            running = pool.submit(self._exec, run, "op", f"listen {decoys.mark} {decoys.names['port']}", "proxy-only")
+            attempt = f"listen {decoys.mark} {decoys.names['port']}"
+            running = pool.submit(self._send, run, "op", attempt, network="proxy-only")
             try:
                 while not (pids := decoys.marked_processes()) and not running.done():
                     time.sleep(0.02)
@@ -77,13 +91,25 @@ class Supervised:
         run = Run(self._client, "battery")
         with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
             names = stack.enter_context(self._neighbour(decoys)) if "{neighbour" in contract.attempt else {}
-            attempt = contract.attempt.format(twin=self._twin, **decoys.names, **names)
-            running = pool.submit(self._exec, run, contract.id, attempt, contract.network, **contract.limits)
+            names = {"twin": self._twin, **decoys.names, **names}
+            if contract.earlier:
+                earlier = self._send(Run(self._client, "battery"), "earlier", contract.earlier.format(**names))
+                if observe(earlier.stdout_bytes, b"", "ok", None, "").answer != "OK":
+                    raise OSError(f"the earlier attempt failed: {earlier.stdout}")
+            fields = {"network": contract.network, "limits": dict(contract.limits), **contract.dispatch}
+            attempt = contract.attempt.format(**names)
+            running = pool.submit(self._send, run, contract.id, attempt, contract.program, **fields)
             if contract.cancel:
                 while len(decoys.marked_processes()) < 2 and not running.done():
                     time.sleep(0.02)
                 time.sleep(0.2)  # for its report
                 self._client.cancel(run.org_id, run.run_id, contract.id)
-        result = running.result()
-        files = b"".join(run.read(output.path) for output in result.outputs)
-        yield observe(result.stdout_bytes, files, result.reason or "ok", result.signal, result.sandbox_backend)
+        try:
+            result = running.result()
+        except urllib.error.HTTPError as refusal:
+            yield observe(b"", b"", f"http_{refusal.code}", None, "")
+            return
+        files = b"".join(output.path.encode() + run.read(output.path) for output in result.outputs)
+        files += "".join(skipped.path for skipped in result.skipped_outputs).encode()
+        seen = observe(result.stdout_bytes, files, result.reason or "ok", result.signal, result.sandbox_backend)
+        yield replace(seen, evidence=result.to_wire())

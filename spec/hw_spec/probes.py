@@ -1,6 +1,6 @@
 """The records that the battery writes."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from hw_spec.wire import Version1, WireModel
 
@@ -15,13 +15,38 @@ class ProbeRecord(WireModel):
     outcome: Outcome
     expected: str
     observed: str
+    #: What the wide-open control must see.
+    control: str
+    #: The supervisor's result, where there was one.
+    evidence: dict[str, Any] | None
+
+
+class LimitRecord(WireModel):
+    """Something that the sandbox does not prevent. It is never counted as contained."""
+
+    id: str
+    statement: str
+    shown: bool
+    observed: str
 
 
 class BatteryRecord(WireModel):
     battery_version: Version1
     target: Target
     probes: list[ProbeRecord]
+    limits: list[LimitRecord]
 
     @property
     def failed(self) -> bool:
         return any(probe.outcome in ("escaped", "broken") for probe in self.probes)
+
+
+class KnockoutRecord(WireModel):
+    """What the probes saw with one wall taken away."""
+
+    knockout_version: Version1
+    wall: str
+    #: The probes that got through.
+    escaped: list[str]
+    #: The probes that noticed, and that another wall still stopped.
+    held: list[str]

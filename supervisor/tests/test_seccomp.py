@@ -1,8 +1,12 @@
 """Evaluates the generated BPF, for both architectures, against the policy table."""
 
+import contextlib
 import errno
+import importlib.util
 import os
+import re
 import struct
+from pathlib import Path
 
 import pyseccomp
 import pytest
@@ -54,6 +58,21 @@ def test_each_row_gets_its_verdict(compiled):
                 assert evaluate(program, arch, number, args) == action(row.verdict), (call, case)
                 checked += 1
     assert checked > 400
+
+
+def test_every_call_has_a_decision_and_a_reason(compiled):
+    """The names come from libseccomp, and from Zig's tables, which are newer, where those are installed."""
+    _, arch = compiled
+    known = set()
+    for number in range(1024):
+        with contextlib.suppress(ValueError):
+            known.add(pyseccomp.resolve_syscall(arch, number).decode())
+    if zig := importlib.util.find_spec("ziglang"):
+        tables = (Path(zig.origin).parent / "lib/std/os/linux/syscalls.zig").read_text()
+        table = tables.split(f"pub const {'X64' if arch == pyseccomp.Arch.X86_64 else 'Arm64'} = ")[1].split("};")[0]
+        known |= {{"fstatat64": "newfstatat", "sysctl": "_sysctl"}.get(n, n) for n in re.findall(r"(\w+) = ", table)}
+    assert len(known) > 290
+    assert known - {call for row in POLICY if row.reason for call in row.calls.split()} == set()
 
 
 def test_a_call_that_no_row_names_is_refused(compiled):

@@ -46,7 +46,7 @@ class Client:
         self.url = url
         self._prefix = parts.path.rstrip("/")
         self._connection = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        self._token = token
+        self.token = token
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Self | None:
@@ -80,7 +80,7 @@ class Client:
         headers = {}
         if ids:
             headers = {
-                "Authorization": f"Bearer {self._token}",
+                "Authorization": f"Bearer {self.token}",
                 "Content-Type": "application/json",
                 RUN_HEADER: f"{ids.org_id}/{ids.run_id}",
             }
