@@ -11,11 +11,12 @@ from hw_spec.errors import refuse
 from hw_spec.hashing import canonical_digest
 from hw_spec.limits import MIB, TIB, LimitOverrides
 from hw_spec.names import Argument, Id, Program, RelativePath, check_relative_path
-from hw_spec.wire import Version1, WireModel, load_json
+from hw_spec.wire import Version1, WireModel, check_value_count, load_json
 
 Network = Literal["off", "proxy-only"]
 
 REQUEST_MAX_BYTES = 8 * MIB
+REQUEST_MAX_VALUES = 20_000
 ARTIFACT_READ_MAX_BYTES = 8 * MIB
 # The kernel's limit for one argument is 128 KiB with its NUL.
 _ARGUMENT_MAX_BYTES = 128 * 1024 - 1
@@ -143,6 +144,7 @@ class Dispatch(OperationIds):
     @classmethod
     def with_hash(cls, data: bytes, source: str | None = None) -> tuple[Self, str]:
         """The dispatch and its `dispatchHash`: of what was sent, before any default."""
+        check_value_count(data, REQUEST_MAX_VALUES, source)
         value = load_json(data, source)
         dispatch = cls.from_wire(value, source)
         try:

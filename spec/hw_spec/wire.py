@@ -1,6 +1,8 @@
 """The strict model that all messages and files share: camelCase outside, snake_case inside."""
 
+import itertools
 import json
+import re
 import tomllib
 import typing
 from collections.abc import Iterator
@@ -19,6 +21,7 @@ Version1 = Annotated[int, Field(ge=1, le=1)]
 
 FILE_MAX_BYTES = 1 << 20
 _FAULTS_SHOWN = 10
+_STRING_OR_MARK = re.compile(rb'"[^"\\]*+(?:\\.?[^"\\]*+)*+"?|[,\[{]', re.DOTALL)
 
 
 class WireModel(BaseModel):
@@ -76,6 +79,12 @@ def read_file(path: Path, max_bytes: int = FILE_MAX_BYTES) -> bytes:
     if len(data) > max_bytes:
         raise refuse("", f"is larger than the limit of {max_bytes} bytes", str(path))
     return data
+
+
+def check_value_count(data: bytes, limit: int, source: str | None = None) -> None:
+    """Refuses, before it is parsed, JSON with so many small values that handling it would stall a daemon."""
+    if len(data) > limit and next(itertools.islice(_STRING_OR_MARK.finditer(data), limit, None), None):
+        raise refuse("", f"has more than {limit} strings, commas and brackets; send bulk data as a file", source)
 
 
 def load_json(data: bytes, source: str | None = None) -> Any:

@@ -76,6 +76,13 @@ def test_json_that_parsers_disagree_on_is_refused(body, advice):
         Dispatch.from_json(body)
 
 
+def test_a_dispatch_of_countless_small_values_is_refused_but_commas_in_a_string_are_not_values():
+    with pytest.raises(InputError, match="more than 20000 strings, commas and brackets"):
+        Dispatch.with_hash(json.dumps(GOOD | {"op": "custom", "args": {"a": [0.5] * 30_000}}).encode())
+    argv = ["x", ',"[\\' * 20_000, *["y"] * 4094]
+    assert Dispatch.with_hash(json.dumps(GOOD | {"args": {"argv": argv}}).encode())[0].args["argv"] == argv
+
+
 def test_snake_case_inside_converts_to_camel_case_outside_and_back():
     built = Dispatch(
         schema_version=1,

@@ -26,20 +26,25 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def noting_failure(record: Record) -> Iterator[None]:
+def noting_failure(record: Record, even_if_later: bool = False) -> Iterator[None]:
     """Turns any failure into the operation's ending, so that cleanup and a result always follow."""
     try:
         yield
-    except Ending as ending:
-        record.end(ending)
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            record.end(disk_full())
-        else:
-            log.exception("%s failed", record.dispatch.key)
-            cause = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
-            message = f"The supervisor failed ({cause}). Try again; its log has the details."
-            record.end(Ending(Reason.INTERNAL_ERROR, message))
+        ending, first = _as_ending(error, record), record.ending
+        if even_if_later and first and first.reason != ending.reason:
+            record.ending = Ending(first.reason, f"{first.message} Also, when its files were saved: {ending.message}")
+        record.end(ending)
+
+
+def _as_ending(error: Exception, record: Record) -> Ending:
+    if isinstance(error, Ending):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return disk_full()
+    log.exception("%s failed", record.dispatch.key)
+    cause = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
+    return Ending(Reason.INTERNAL_ERROR, f"The supervisor failed ({cause}). Try again; its log has the details.")
 
 
 def settle(held: Holdings, record: Record, policy: Policy | None) -> Cleanup:
@@ -47,6 +52,8 @@ def settle(held: Holdings, record: Record, policy: Policy | None) -> Cleanup:
     reaped = sandbox is None or sandbox.collect(1)
     if policy and sandbox and sandbox.report and reaped:
         _harvest(held, record, policy, bytes(sandbox.report.data))
+    elif not reaped:
+        record.end(shell_report.died())
     if record.store:
         if record.view and reaped:
             record.store.take_back(record.view)
@@ -72,7 +79,7 @@ def _harvest(held: Holdings, record: Record, policy: Policy, report: bytes) -> N
         run.check_caps(held, caps)
         if outcome and disk_is_full(parts.root.path):
             raise disk_full()
-    with noting_failure(record):
+    with noting_failure(record, even_if_later=True):
         if policy.writes_store:
             record.export.run(held.slot, record.store, caps)
     if outcome:

@@ -39,7 +39,7 @@ def _outcome(line: bytes) -> StepOutcome:
             return outcome
     except (ValueError, RecursionError):
         pass
-    return _failed(f"its value is not valid Unicode, or is nested more than {_DEPTH_MAX} deep")
+    return _failed("the browser's answer was malformed, so what it did afterwards is unknown")
 
 
 def _depth(value: object) -> int:

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _CREDENTIALS = struct.Struct("iII")
 _REQUEST_SECONDS = 30
+_PARSE_INLINE_BYTES = 8192
 
 
 class Daemon:
@@ -68,7 +69,7 @@ class Daemon:
         try:
             match verb:
                 case Verb.DISPATCH:
-                    return 200, await registry.submit(*Dispatch.with_hash(body))
+                    return 200, await registry.submit(*await _parse(body))
                 case Verb.CANCEL:
                     return 200, CancelAnswer(cancelled=await registry.cancel(OperationIds.from_json(body).key))
                 case Verb.HEALTH:
@@ -79,6 +80,13 @@ class Daemon:
             return 400, Problem.of_input(error)
         except Refusal as refusal:
             return refusal.status, Problem.of(refusal.status, str(refusal))
+
+
+async def _parse(body: bytes) -> tuple[Dispatch, str]:
+    """Hashing a large dispatch takes long enough to hold up other operations."""
+    if len(body) > _PARSE_INLINE_BYTES:
+        return await asyncio.to_thread(Dispatch.with_hash, body)
+    return Dispatch.with_hash(body)
 
 
 async def _closed(reader: asyncio.StreamReader) -> None:

@@ -11,7 +11,7 @@ from hw_spec.text import inert
 from hw_supervisor import workspace
 from hw_supervisor.endings import Ending
 from hw_supervisor.resources.slots import Slot
-from hw_supervisor.store.index import Stored, folders, parents
+from hw_supervisor.store.index import EMPTY_FOLDER, Stored, folders, parents
 from hw_supervisor.store.run_store import RunStore
 from hw_supervisor.workspace import TREES, Caps, Record, Tree
 
@@ -46,7 +46,7 @@ class Export:
             raise
         if new:
             store.commit(new)
-        self.outputs = [Output(path=p, size_bytes=f.size, sha256=f.sha256) for p, f in sorted(new.items())]
+        self.outputs = [Output(path=p, size_bytes=f.size, sha256=f.sha256) for p, f in sorted(new.items()) if f.blob]
         if passed:
             raise passed
 
@@ -69,12 +69,15 @@ class Export:
                         self.skip(path, reason)
                         for _ in content:
                             pass
+                    elif record.kind == workspace.FOLDER:
+                        files[f"{path}/"] = EMPTY_FOLDER
                     else:
                         files[path] = store.write_blob(content, record.kind == workspace.EXECUTABLE)
         except BaseException:
             store.discard(files.values())
             raise
-        return files
+        implied = folders(path.removesuffix("/") for path in files)
+        return {path: file for path, file in files.items() if file.blob or path[:-1] not in implied}
 
 
 def _bounded(stream: BinaryIO, tree: Tree, caps: Caps) -> Iterator[Record]:
@@ -98,7 +101,7 @@ def _content(stream: BinaryIO, size: int) -> Iterator[bytes]:
 
 
 def _unfit(record: Record, path: str) -> str | None:
-    if record.kind not in (workspace.FILE, workspace.EXECUTABLE):
+    if record.kind not in (workspace.FILE, workspace.EXECUTABLE, workspace.FOLDER):
         return "symlink" if record.kind == workspace.LINK else "special_file"
     try:
         check_relative_path(path)

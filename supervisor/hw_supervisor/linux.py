@@ -11,6 +11,7 @@ _libc.syscall.restype = ctypes.c_long
 # Calls from 424 up have the same number on every architecture.
 QUOTACTL_FD = 443
 _LANDLOCK_CREATE_RULESET = 444
+_SYNC_FILE_RANGE_WRITE = 2
 _CLONE_NEWNET = 0x40000000
 
 CAPABILITIES = {"CAP_CHOWN": 0, "CAP_SETGID": 6, "CAP_SETUID": 7, "CAP_NET_ADMIN": 12, "CAP_SYS_ADMIN": 21}
@@ -30,8 +31,9 @@ def syscall(number: int, *args: int | ctypes.Array[ctypes.c_char]) -> int:
     return _checked(_libc.syscall(*words))
 
 
-def syncfs(fd: int) -> None:
-    _checked(_libc.syncfs(fd))
+def start_writeback(fd: int) -> None:
+    """Sends a file's pages to the disk without waiting, so that a later fsync has little left to do."""
+    _libc.sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
 
 def unshare_network() -> None:

@@ -116,7 +116,10 @@ def binding(policy: Policy, runtime: Runtime | None, rlimits: dict[str, int], pr
         case ExecArgv():
             cwd, stdin = args.cwd, base64.b64decode(args.stdin_base64)
         case BrowserAction():
-            cwd, stdin = "/workspace/output", args.to_json()
+            cwd, stdin = (
+                "/workspace/output",
+                json.dumps(args.to_wire() | {"room": policy.limits.stdio_max_bytes}).encode(),
+            )
     assert runtime is not None
     request = {
         "argv": argv_of(args),

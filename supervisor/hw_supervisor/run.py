@@ -10,6 +10,7 @@ from hw_supervisor.endings import Ending, over_limit
 from hw_supervisor.gate import Gate
 from hw_supervisor.hold import Holdings
 from hw_supervisor.host.bwrap import Bwrap
+from hw_supervisor.launcher import readable
 from hw_supervisor.plan import Binding, Shape
 from hw_supervisor.record import Record
 from hw_supervisor.sandbox import Sandbox
@@ -86,10 +87,14 @@ async def supervise(held: Holdings, record: Record, binding: Binding, caps: Caps
         advice = "print less, or write to a file in /workspace/output"
         stop(Ending(Reason.STDIO_FLOOD, f"The program printed more than {flood_bytes} bytes: {advice}."))
 
+    def time_out() -> None:
+        if not readable(sandbox.child.lifeline.fileno(), 0):  # a busy loop may be late to see that it ended
+            stop(over_limit(Reason.TIMEOUT, limits))
+
     record.stdout.on_flood(flood_bytes, flood)
     record.stderr.on_flood(flood_bytes, flood)
     loop = asyncio.get_running_loop()
-    timer = loop.call_later(limits.timeout_ms / 1000, lambda: stop(over_limit(Reason.TIMEOUT, limits)))
+    timer = loop.call_later(limits.timeout_ms / 1000, time_out)
     try:
         pause, longest = _POLL_SECONDS
         while not await sandbox.ends(record.interrupt, pause) and not record.interrupt.done():

@@ -21,7 +21,7 @@ Tree = Literal["output", "logs"]
 TREES: tuple[Tree, ...] = ("output", "logs")
 
 _HEADER = struct.Struct("<cHQ")
-FILE, EXECUTABLE, LINK, SPECIAL = b"f", b"x", b"l", b"s"
+FILE, EXECUTABLE, FOLDER, LINK, SPECIAL = b"f", b"x", b"d", b"l", b"s"
 COMPLETE, TOO_LARGE, TOO_MANY, TOO_DEEP = b".", b"B", b"N", b"D"
 
 

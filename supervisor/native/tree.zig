@@ -27,11 +27,11 @@ pub const Entries = struct {
     }
 };
 
-/// Opens a file or folder whatever mode the program left on it. chmod follows links, so the
+/// Opens a folder whatever mode the program left on it. chmod follows links, so the
 /// caller must know that `name` is not one and that no process of the sandbox is left.
-pub fn forceOpen(dir: i32, name: [*:0]const u8, flags: linux.O) sys.Error!i32 {
+pub fn forceOpen(dir: i32, name: [*:0]const u8) sys.Error!i32 {
     _ = try sys.check(linux.fchmodat(dir, name, 0o700, 0));
-    return sys.openBeneath(dir, name, flags, 0);
+    return sys.openBeneath(dir, name, .{ .DIRECTORY = true }, 0);
 }
 
 /// Removes everything in the folder `name`, in linear time and with two descriptors at any depth.
@@ -39,7 +39,7 @@ pub fn clear(gpa: std.mem.Allocator, parent: i32, name: [*:0]const u8) !void {
     const Pending = struct { name: [:0]const u8, entered: bool = false };
     var stack: std.ArrayList(Pending) = .empty;
     defer stack.deinit(gpa);
-    var here = try forceOpen(parent, name, .{ .DIRECTORY = true });
+    var here = try forceOpen(parent, name);
     defer sys.close(here);
 
     while (true) {
@@ -59,7 +59,7 @@ pub fn clear(gpa: std.mem.Allocator, parent: i32, name: [*:0]const u8) !void {
         if (stack.items.len == 0) return;
         const next = &stack.items[stack.items.len - 1];
         next.entered = true;
-        move(&here, try forceOpen(here, next.name, .{ .DIRECTORY = true }));
+        move(&here, try forceOpen(here, next.name));
     }
 }
 

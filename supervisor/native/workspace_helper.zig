@@ -19,6 +19,7 @@ pub const std_options = sys.options;
 const Kind = enum(u8) {
     file = 'f',
     executable = 'x',
+    folder = 'd',
     link = 'l',
     special = 's',
     // Last records. Their size is the bytes counted so far.
@@ -47,7 +48,7 @@ const Walk = struct {
 
     fn folder(self: *Walk, parent: i32, name: [*:0]const u8, prefix: usize, depth: usize) sys.Error!Kind {
         const fd = if (self.exporting)
-            try tree.forceOpen(parent, name, .{ .DIRECTORY = true })
+            try tree.forceOpen(parent, name)
         else
             sys.openBeneath(parent, name, .{ .DIRECTORY = true }, 0) catch return .complete;
         defer sys.close(fd);
@@ -69,6 +70,7 @@ const Walk = struct {
         @memcpy(self.path[prefix..][0..name.len], name);
         const path = self.path[0 .. prefix + name.len];
         if (linux.S.ISDIR(stat.mode)) {
+            if (self.exporting) try self.record(.folder, path, 0);
             self.path[path.len] = '/';
             return self.folder(dir, name, path.len + 1, depth + 1);
         }
@@ -81,7 +83,9 @@ const Walk = struct {
         self.bytes +|= size;
         if (self.bytes > self.max_bytes) return .too_large;
         if (self.exporting) {
-            const fd = try tree.forceOpen(dir, name, .{});
+            // Only the read bit is added, because another hard link may be looked at later.
+            if (stat.mode & 0o400 == 0) _ = try sys.check(linux.fchmodat(dir, name, stat.mode & 0o100 | 0o400, 0));
+            const fd = try sys.openBeneath(dir, name, .{}, 0);
             defer sys.close(fd);
             try self.record(if (stat.mode & 0o100 != 0) .executable else .file, path, size);
             try self.copy(fd, size);
@@ -153,12 +157,12 @@ test "a file is copied, and each cap ends the walk under its own name" {
     var buffer: [256]u8 = undefined;
     const two = "\x02" ++ "\x00" ** 7;
     try std.testing.expectEqualStrings(
-        "f\x03\x00" ++ two ++ "a/bhi" ++ ".\x00\x00" ++ two,
+        "d\x01" ++ "\x00" ** 9 ++ "a" ++ "f\x03\x00" ++ two ++ "a/bhi" ++ ".\x00\x00" ++ two,
         try exported(tmp.dir.fd, .{ .bytes = 2, .entries = 2, .depth = 2 }, &buffer),
     );
-    try std.testing.expectEqual('B', (try exported(tmp.dir.fd, .{ .bytes = 1 }, &buffer))[0]);
-    try std.testing.expectEqual('N', (try exported(tmp.dir.fd, .{ .entries = 1 }, &buffer))[0]);
-    try std.testing.expectEqual('D', (try exported(tmp.dir.fd, .{ .depth = 1 }, &buffer))[0]);
+    try std.testing.expectEqual('B', (try exported(tmp.dir.fd, .{ .bytes = 1 }, &buffer))[12]);
+    try std.testing.expectEqual('N', (try exported(tmp.dir.fd, .{ .entries = 1 }, &buffer))[12]);
+    try std.testing.expectEqual('D', (try exported(tmp.dir.fd, .{ .depth = 1 }, &buffer))[12]);
 }
 
 test "a link is named and never followed" {

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from hw_client.run import Run
 from hw_probes import battery
 from hw_probes.contracts import LOADS
 from hw_probes.targets import Supervised
@@ -82,3 +83,16 @@ def test_a_load_hits_its_own_limit_while_a_neighbour_and_health_go_on(client, py
     assert (neighbour.result().status, neighbour.result().stdout) == ("ok", "next door\n")
     control = battery.probe(contract, WideOpen())
     assert control.outcome == "escaped", control
+
+
+def test_an_export_does_not_wait_for_a_neighbours_throttled_writes(client, python, eventually, processes_with):
+    """The neighbour's dirty pages need ten minutes to reach the disk, and it is still there when we are done."""
+    neighbour, mark = Run(client, "neighbour"), f"600.{secrets.randbelow(10**9)}"
+    argv = ["make", "--eval", f"all: ; @head -c 40M /dev/zero >f && sleep {mark}; true"]
+    limits = {"ioMax": RATES | {"wbps": 65536}, "timeoutMs": 120_000}
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(neighbour.exec, argv, opId="op", runtime="toolbox", limits=limits)
+        eventually(lambda: processes_with(mark))
+        assert len(python("for i in range(100): open(str(i), 'w').write('x')").outputs) == 100
+        client.cancel("neighbour", neighbour.run_id, "op")
+    assert slow.result().status == "cancelled"

@@ -63,7 +63,24 @@ def test_logs_are_kept_under_their_own_name(run, python):
 def test_a_program_built_in_one_operation_runs_in_the_next(python):
     python("import shutil; shutil.copy('/usr/bin/echo', 'tool'); import os; os.chmod('tool', 0o4755)")
     source = "import os; print(oct(os.stat('../input/tool').st_mode)); os.execv('../input/tool', ['tool', 'hi'])"
-    assert python(source).stdout == "0o100555\nhi\n"
+    assert python(source).stdout == "0o100755\nhi\n"
+
+
+def test_a_copy_of_an_input_can_be_edited_and_the_input_cannot(run, python):
+    python("import os; open('a', 'w').write('x'); os.link('a', 'b')")
+    result = python("import os, shutil; open(shutil.copy('../input/a', '.'), 'a').write('y'); open('../input/b', 'a')")
+    assert result.stderr.endswith("'../input/b'\n")
+    assert (run.read("a"), run.read("b")) == (b"xy", b"x")
+    assert run.exec(["find", "-type", "f", "-perm", "-100"], cwd="input").stdout == ""
+
+
+def test_empty_folders_are_kept_so_a_packed_repository_still_opens(run, python):
+    steps = ("init -q r", "-C r commit -q --allow-empty -m first", "-C r gc -q")
+    python(f"import subprocess\nfor step in {steps}: subprocess.run(['git', *step.split()], check=True)")
+    assert run.exec(["git", "log", "--format=%s"], cwd="input/r").stdout == "first\n"
+    run.write("r", b"a file takes the folder's name")
+    assert run.exec(["mkdir", "-p", "r/empty"]).outputs == []
+    assert run.exec(["find"], cwd="input").stdout.split() == [".", "./r", "./r/empty"]
 
 
 def test_export_reports_what_it_left_out_and_keeps_the_rest(run, python):
@@ -168,6 +185,9 @@ def test_a_full_store_keeps_what_it_had(own_stack):
     result = run.exec(["cp", "../input/a", "b"])
     assert (result.reason, result.outputs, listing(run)) == ("run_store_full", [], ["a"])
     assert len(list(stack.root.glob("stores/*/*/files/blobs/*"))) == 1
+    source = "import time; open('c', 'w').write('x' * 6000); time.sleep(60)"
+    late = run.exec(["python3", "-c", source], limits={"timeoutMs": 2000})
+    assert (late.reason, "were not kept" in late.message) == ("timeout", True)
 
 
 def test_an_expired_store_is_removed_and_is_lost_not_empty(own_stack, eventually):

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from hw_spec.dispatch import Dispatch, OperationIds
+from hw_spec.dispatch import REQUEST_MAX_VALUES, Dispatch, OperationIds
 from hw_spec.errors import InputError, refuse
 from hw_spec.service import CANCEL_ROUTE, HEALTH_ROUTE, OPS_ROUTE, RUN_HEADER, Health, Problem, Verb
+from hw_spec.wire import check_value_count
 from hw_worker.supervisor_link import SupervisorUnavailable, ask
 from hw_worker.tokens import Tokens
 
@@ -72,6 +73,7 @@ class _Routes:
         if request.headers.get("Content-Encoding", "identity") != "identity":
             raise refuse("Content-Encoding", "is not supported; send the JSON uncompressed")
         body = await request.read()
+        check_value_count(body, REQUEST_MAX_VALUES)
         ids = model.from_json(body)
         run = f"{ids.org_id}/{ids.run_id}"
         if request.headers.get(RUN_HEADER, run) != run:

@@ -9,6 +9,20 @@ from .steps import Page
 
 _COOKIES = ".browser/cookies.json"
 _INPUT, _OUTPUT = Path("/workspace/input"), Path("/workspace/output")
+_COOKIE_SECONDS = 10
+#: Kept free for the line of a step that fails.
+_ERROR_BYTES = 3100
+
+
+def _line(value: object, room: int) -> bytes:
+    """A value that cannot be delivered fails its step here, so that no later step runs unreported."""
+    try:
+        line = json.dumps({"status": "ok", "value": value}, ensure_ascii=False).encode()
+    except UnicodeError:
+        raise StepError("its value is not valid Unicode") from None
+    if len(line) >= room:
+        raise StepError("the steps' results would pass stdioMaxBytes; read less, or raise that limit")
+    return line
 
 
 def main() -> int:
@@ -17,20 +31,23 @@ def main() -> int:
     page = Page(browser, request["viewport"], _OUTPUT)
     if request["keepCookies"] and (_INPUT / _COOKIES).exists():
         browser.call("Storage.setCookies", cookies=json.loads((_INPUT / _COOKIES).read_bytes()))
-    failed = False
+    failed, room = False, request["room"] - _ERROR_BYTES
     for step in request["steps"]:
         try:
-            outcome = {"status": "ok", "value": page.perform(step)}
+            line = _line(page.perform(step), room)
         except (StepError, OSError) as error:
-            outcome, failed = {"status": "error", "error": str(error)[:2000]}, True
-        print(json.dumps(outcome), flush=True)
+            said = str(error).encode(errors="replace")[:500].decode(errors="ignore")
+            line, failed = json.dumps({"status": "error", "error": said}).encode(), True
+        room -= sys.stdout.buffer.write(line + b"\n")
+        sys.stdout.buffer.flush()
         if failed:
             break
     with contextlib.suppress(StepError) if failed else contextlib.nullcontext():
-        page.finish_downloads()
         if request["keepCookies"]:
+            page.allow(_COOKIE_SECONDS)
             (_OUTPUT / _COOKIES).parent.mkdir(exist_ok=True)
             (_OUTPUT / _COOKIES).write_text(json.dumps(browser.call("Storage.getCookies")["cookies"]))
+        page.finish_downloads()
     return int(failed)
 
 

@@ -15,7 +15,13 @@ _SET_VALUE = """(value) => {
   Object.getOwnPropertyDescriptor(HTMLInputElement.prototype, "value").set.call(document.activeElement, value);
   for (const type of ["input", "change"]) document.activeElement.dispatchEvent(new Event(type, { bubbles: true }));
 }"""
-_AS_JSON = "async (value) => JSON.stringify(await (typeof value === 'function' ? value() : value))"
+_AS_JSON = """async (given) => {
+  const text = JSON.stringify(await (typeof given === "function" ? given() : given));
+  const within = (value, room) =>
+    value === null || typeof value !== "object" || (room > 0 && Object.values(value).every((v) => within(v, room - 1)));
+  if (text && !within(JSON.parse(text), 64)) throw new Error("its value is nested more than 64 deep");
+  return text;
+}"""
 _LIFECYCLE = {"domcontentloaded": "DOMContentLoaded", "load": "load", "networkidle": "networkIdle"}
 _POLL_SECONDS = 0.02
 _DOWNLOAD_SECONDS = 30
@@ -80,15 +86,18 @@ class Page:
             case "Network.responseReceived" if event["type"] == "Document":
                 self._response = event["response"]
 
+    def allow(self, seconds: float) -> None:
+        self._browser.deadline = time.monotonic() + seconds
+
     def perform(self, step: Message) -> Any:
-        self._browser.deadline = time.monotonic() + step["timeoutMs"] / 1000
+        self.allow(step["timeoutMs"] / 1000)
         try:
             return getattr(self, f"_{step['type']}")(step)
         except TimedOut as error:
             raise StepError(f"timed out after {step['timeoutMs']} ms: {error}") from None
 
     def finish_downloads(self) -> None:
-        self._browser.deadline = time.monotonic() + _DOWNLOAD_SECONDS
+        self.allow(_DOWNLOAD_SECONDS)
         self._browser.wait(lambda: not self._downloads, "a download")
 
     def _run(self, expression: str) -> Message:

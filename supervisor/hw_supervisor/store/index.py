@@ -20,6 +20,8 @@ class Stored(NamedTuple):
     executable: bool
 
 
+#: Stands under a name that ends in a slash, for a folder with no file in it.
+EMPTY_FOLDER = Stored("", 0, "", False)
 Files = Mapping[str, Stored]
 
 
@@ -50,8 +52,13 @@ class Index:
     @cached_property
     def hash(self) -> str:
         """The `inputHash`. For these values `json.dumps` gives the RFC 8785 form, and far faster."""
-        rows = [{"path": p, "sha256": f.sha256, "sizeBytes": f.size} for p, f in sorted(self.files.items())]
+        rows = [{"path": p, "sha256": f.sha256, "sizeBytes": f.size} for p, f in sorted(self.files.items()) if f.blob]
         return digest(json.dumps(rows, ensure_ascii=False, separators=(",", ":")).encode())
+
+    @cached_property
+    def weight(self) -> int:
+        """Roughly how many bytes of memory it takes."""
+        return sum(400 + len(path) for path in self.files)
 
     def merged(self, new: Files) -> "Index":
         """The last writer wins, also where a file takes a folder's name or a folder a file's."""

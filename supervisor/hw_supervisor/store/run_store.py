@@ -20,8 +20,6 @@ from hw_supervisor.root import disk_is_full
 from hw_supervisor.store.index import Files, Index, Stored, folders
 
 INDEX = "index.json"
-#: With more new files than this, flushing the filesystem once is faster than flushing each.
-_FLUSH_EACH_UP_TO = 32
 
 
 @dataclass
@@ -36,14 +34,14 @@ class View:
             return
         had, needs = folders(self.files), folders(files)
         for name, file in self.files.items():
-            if files.get(name) != file:
+            if file.blob and files.get(name) != file:
                 os.unlink(f"{self.path}/{name}")
         for name in sorted(had - needs, reverse=True):
             os.rmdir(f"{self.path}/{name}")
         for name in sorted(needs - had):
             os.mkdir(f"{self.path}/{name}")
         for name, file in files.items():
-            if self.files.get(name) != file:
+            if file.blob and self.files.get(name) != file:
                 os.link(f"{blobs}/{file.blob}", f"{self.path}/{name}")
         self.files = files
 
@@ -110,17 +108,22 @@ class RunStore:
                     shutil.rmtree(view.path)
 
     def write_blob(self, chunks: Iterable[bytes], executable: bool) -> Stored:
-        """A fresh file, with its size and hash taken from the bytes as they are written."""
+        """A fresh file, with its size and hash taken from the bytes as they are written.
+
+        The input is bound read-only, but its mode is what `cp` gives a copy, so the owner may write.
+        """
         with self._mutex:
             self._furnish()
         name, total, size = secrets.token_hex(12), hashlib.sha256(), 0
         path = f"{self._blobs}/{name}"
-        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o555 if executable else 0o444
+        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755 if executable else 0o644
         try:
             with self._within_quota(), open(os.open(path, flags, mode), "wb") as file:
                 for chunk in chunks:
                     total.update(chunk)
                     size += file.write(chunk)
+                file.flush()
+                linux.start_writeback(file.fileno())
         except BaseException:
             Path(path).unlink(missing_ok=True)
             raise
@@ -138,23 +141,23 @@ class RunStore:
 
     def discard(self, files: Iterable[Stored]) -> None:
         for file in files:
-            (self._blobs / file.blob).unlink(missing_ok=True)
+            if file.blob:
+                (self._blobs / file.blob).unlink(missing_ok=True)
 
     def commit(self, new: Files) -> None:
         """Adds all of `new` durably, or none of it."""
         with self._mutex:
             before = self.index
             try:
+                self._furnish()
                 after = before.merged(new)
                 size = sum(file.size for file in after.files.values())
-                entries = len(after.files) + len(folders(after.files))
+                entries = sum(bool(file.blob) for file in after.files.values()) + len(folders(after.files))
                 if size > self._policy.max_bytes or entries > self._policy.max_entries:
                     raise self._full()
-                if len(new) > _FLUSH_EACH_UP_TO:
-                    _flush(self._blobs, whole_filesystem=True)
-                else:
-                    for path in (*(self._blobs / file.blob for file in new.values()), self._blobs):
-                        _flush(path)
+                # Each by itself: syncfs would wait for every neighbour's throttled writes.
+                for path in (*(self._blobs / file.blob for file in new.values() if file.blob), self._blobs):
+                    _flush(path)
                 after.save(self.path / INDEX, durably=True)
             except BaseException:
                 self.discard(new.values())
@@ -171,9 +174,9 @@ class RunStore:
         )
 
 
-def _flush(path: Path, whole_filesystem: bool = False) -> None:
+def _flush(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
-        (linux.syncfs if whole_filesystem else os.fsync)(fd)
+        os.fsync(fd)
     finally:
         os.close(fd)

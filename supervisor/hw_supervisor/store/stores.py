@@ -16,8 +16,8 @@ from hw_supervisor.resources import Disk
 from hw_supervisor.store.index import Index
 from hw_supervisor.store.run_store import INDEX, RunStore
 
-#: How many stores stay in memory while nobody uses them.
-_IDLE_MAX = 64
+#: How many stores stay in memory while nobody uses them, and how much memory they may take.
+_IDLE_MAX, _IDLE_MAX_BYTES = 64, 64 << 20
 #: No id begins with a dot.
 _EXPIRED = ".expired"
 
@@ -53,8 +53,11 @@ class Stores:
             with contextlib.suppress(OSError):
                 os.utime(store.path)  # the TTL counts from here
             self._loaded[store.path] = self._loaded.pop(store.path)
-            for path in [path for path, other in self._loaded.items() if not other.users][:-_IDLE_MAX]:
-                del self._loaded[path]
+            weight = 0
+            for count, idle in enumerate([other for other in reversed(self._loaded.values()) if not other.users]):
+                weight += idle.index.weight
+                if count >= _IDLE_MAX or weight > _IDLE_MAX_BYTES:
+                    del self._loaded[idle.path]
 
     def _load(self, path: Path) -> RunStore | None:
         try:

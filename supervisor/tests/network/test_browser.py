@@ -139,8 +139,11 @@ def test_keys_edit_a_field(online):
     ],
     ids=range(13),
 )
-def test_a_failed_step_has_its_own_error_and_the_rest_are_skipped(online, failing, said):
-    result = online.browse(step("goto", url="http://site.test/login"), failing, step("read_text"))
+def test_a_failed_step_has_its_own_error_and_the_rest_do_not_run(world, online, failing, said):
+    result = online.browse(
+        step("goto", url="http://site.test/login"), failing, step("goto", url="http://site.test/pay")
+    )
+    assert "/pay" not in [request.path for request in world.requests]
     assert (result.status, result.reason) == ("error", "browser_step_failed")
     assert [each["status"] for each in result.payload["steps"]] == ["ok", "error", "skipped"]
     assert said in result.payload["steps"][1]["error"]
