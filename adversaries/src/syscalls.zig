@@ -91,3 +91,7 @@ pub fn i386_call() Report {
         : [number] "{rax}" (@as(usize, 20)),
         : .{ .memory = true }));
 }
+
+pub fn perf_event() Report {
+    return .of(linux.syscall5(.perf_event_open, 0, 0, 0, 0, 1 << 20));
+}

@@ -111,6 +111,7 @@ _SYSCALLS = (
     _filtered("clone-namespace", "unshare", "clone_namespace", "EINVAL"),
     _filtered("clone3", "unshare", "clone3", "EINVAL", answer="ENOSYS"),
     _filtered("bpf", "bpf", "bpf", "E2BIG"),
+    _filtered("perf-event", "perf", "perf_event", "EINVAL"),
     _filtered("io-uring", "io-uring", "io_uring", "EBADF"),
     _filtered("keyring", "keyring", "keyring", "EFAULT"),
     _filtered("tiocsti", "terminal-injection", f"ioctl {_TIOCSTI}", "EBADF"),

@@ -25,6 +25,12 @@ def _check_not_a_shell(program: str) -> str:
     return program
 
 
+def _check_in_etc(path: str) -> str:
+    if not path.startswith("/etc/"):
+        raise ValueError("only what lies in /etc can be copied; list this in optionalBinds")
+    return path
+
+
 def _check_template(value: str) -> str:
     template = Template(value)
     if not template.is_valid():
@@ -41,6 +47,7 @@ EnvName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 class Runtime(WireModel):
     binds: list[AbsolutePath] = Field(default_factory=list)
     optional_binds: list[AbsolutePath] = Field(default_factory=list)
+    copies: list[Annotated[AbsolutePath, AfterValidator(_check_in_etc)]] = Field(default_factory=list)
     path: list[AbsolutePath] = Field(default_factory=lambda: ["/usr/local/bin", "/usr/bin", "/bin"])
     programs: list[Annotated[Program, AfterValidator(_check_not_a_shell)]] = Field(min_length=1)
     helpers: list[AbsolutePath] = Field(default_factory=list)

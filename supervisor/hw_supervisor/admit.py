@@ -101,24 +101,26 @@ def _limits(asked: LimitOverrides, manifest: Manifest, runtime: Runtime | None) 
     return limits.model_copy(update={p: min(getattr(limits, p), limits.workspace_max_bytes) for p in parts})
 
 
-def _allowlist(dispatch: Dispatch, args: Args, runtime: Runtime | None) -> tuple[str, ...]:
-    def places(program: str) -> set[str]:
-        """Everywhere that a name may be found."""
-        return {program} if "/" in program or not runtime else {f"{folder}/{program}" for folder in runtime.path}
+def _places(programs: list[str], path: list[str]) -> set[str]:
+    """Everywhere that these names may be found."""
+    bare = {f"{folder}/{name}" for name in programs if "/" not in name for folder in path}
+    return bare | {name for name in programs if "/" in name}
 
-    programs = runtime.programs if runtime else []
-    allowed = set().union(*map(places, programs))
+
+def _allowlist(dispatch: Dispatch, args: Args, runtime: Runtime | None) -> tuple[str, ...]:
+    programs, path = (runtime.programs, runtime.path) if runtime else ([], [])
+    allowed = _places(programs, path)
     if (narrowed := dispatch.executable_allowlist) is not None:
         for program in narrowed:
-            if not places(program) & allowed:
+            if not _places([program], path) & allowed:
                 raise Ending(
                     Reason.ALLOWLIST_WIDENED,
                     f"executableAllowlist: it can only narrow the manifest's list, which lacks "
                     f"{quoted(program)}; {suggest(program, programs)}",
                 )
         programs = narrowed
-        allowed &= set().union(*map(places, narrowed))
-    if (argv := argv_of(args)) and not places(argv[0]) & allowed:
+        allowed &= _places(narrowed, path)
+    if (argv := argv_of(args)) and not _places(argv[:1], path) & allowed:
         raise Ending(Reason.EXECUTABLE_NOT_ALLOWED, _not_allowed(argv[0], programs))
     return tuple(sorted(allowed))
 

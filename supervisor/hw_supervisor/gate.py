@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 from dataclasses import dataclass
+from functools import cache
 from ipaddress import IPv4Network
 from typing import Self
 
@@ -16,6 +17,11 @@ from hw_supervisor.plan import CAP_MARGIN_BYTES, TMPFS_PATHS
 _CREDENTIALS = struct.Struct("iII")
 _SHOWN = 2 + len(TMPFS_PATHS)
 _NO_CAPABILITIES = ["0" * 16]
+
+
+@cache
+def _own_status() -> dict[str, list[str]]:
+    return linux.read_table("/proc/self/status")
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Gate:
     def verify(self, leased_uid: int | None) -> None:
         """Refuses a sandbox that is not confined as planned, whatever bwrap was asked to do."""
         status = linux.read_table(f"/proc/{self.pid}/status")
-        own = linux.read_table("/proc/self/status")
+        own = _own_status()
         if int(status["Seccomp_filters"][0]) != int(own["Seccomp_filters"][0]) + 1:
             raise Ending(Reason.SECCOMP_FAILED, "bwrap did not attach the seccomp filter. Run hw-supervisor doctor.")
         if self.landlock_abi != linux.landlock_abi():

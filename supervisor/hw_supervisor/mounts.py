@@ -10,15 +10,10 @@ from pathlib import PurePosixPath
 from hw_spec.errors import refuse
 from hw_spec.manifest import Runtime
 
-#: What the dynamic loader and TLS clients need. Every runtime gets those that the host has.
-_LOADER_AND_TLS = (
-    "/etc/ca-certificates",
-    "/etc/ld.so.cache",
-    "/etc/ld.so.conf",
-    "/etc/ld.so.conf.d",
-    "/etc/pki",
-    "/etc/ssl/certs",
-)
+#: What the dynamic loader and TLS clients need. Every runtime gets those that the host has. The
+#: ones that an update of the host changes are bound, so that a sandbox sees the change at once.
+_ALWAYS_BOUND = ("/etc/ld.so.cache", "/etc/pki", "/etc/ssl/certs")
+_ALWAYS_COPIED = ("/etc/ca-certificates", "/etc/ld.so.conf", "/etc/ld.so.conf.d")
 
 #: Neither these, nor anything in them, nor any folder that holds them.
 _FORBIDDEN_TREES = {
@@ -81,13 +76,18 @@ class MountPolicy:
 
     def binds(self, name: str, runtime: Runtime, source: str) -> tuple[Bind, ...]:
         """The runtime's binds on this host, parents first. Raises InputError for a forbidden one."""
-        wanted = [(path, "binds") for path in runtime.binds]
-        for pattern in (*runtime.optional_binds, *_LOADER_AND_TLS):
-            wanted += [(path, "optionalBinds") for path in glob.glob(pattern) if os.path.exists(path)]
-        for path, key in wanted:
+        optional = _present(*runtime.optional_binds, *_ALWAYS_BOUND)
+        checked = self._check(runtime.binds, f"runtimes.{name}.binds", source)
+        return tuple(sorted(checked | self._check(optional, f"runtimes.{name}.optionalBinds", source)))
+
+    def copies(self, name: str, runtime: Runtime, source: str) -> tuple[Bind, ...]:
+        return tuple(sorted(self._check(_present(*runtime.copies, *_ALWAYS_COPIED), f"runtimes.{name}.copies", source)))
+
+    def _check(self, paths: list[str], key: str, source: str) -> set[Bind]:
+        for path in paths:
             if objection := self.objection(path):
-                raise refuse(f"runtimes.{name}.{key}", objection, source)
-        return tuple(sorted({Bind(path, os.path.realpath(path)) for path, _ in wanted}))
+                raise refuse(key, objection, source)
+        return {Bind(path, os.path.realpath(path)) for path in paths}
 
     def objection(self, path: str) -> str | None:
         if path in self._clean:
@@ -111,6 +111,10 @@ class MountPolicy:
             yield from _search(real, _USR_SCAN_DEPTH if real == "/usr" else None)
         elif os.path.exists(real) and not os.path.isfile(real):
             yield real, "a socket, pipe or device"
+
+
+def _present(*patterns: str) -> list[str]:
+    return [path for pattern in patterns for path in glob.glob(pattern) if os.path.exists(path)]
 
 
 def _search(top: str, depth: int | None) -> Iterator[tuple[str, str]]:

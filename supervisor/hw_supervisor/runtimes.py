@@ -1,6 +1,8 @@
 """Prepares each runtime's read-only part of the sandbox root: its binds, links and synthetic /etc."""
 
 import os
+import shutil
+import stat
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +33,7 @@ class RuntimeRoot:
     name: str | None = None
     binds: tuple[Bind, ...] = ()
     links: tuple[Bind, ...] = ()
+    copies: tuple[Bind, ...] = ()
 
     @property
     def etc_name(self) -> str:
@@ -54,7 +57,7 @@ def _resolve(name: str, runtime: Runtime, policy: MountPolicy, source: str) -> R
                 binds = {bind for bind in binds if bind.target != path}
             elif os.path.isdir(path):
                 binds.add(Bind(path, path))
-    return RuntimeRoot(name, tuple(sorted(binds)), tuple(links))
+    return RuntimeRoot(name, tuple(sorted(binds)), tuple(links), policy.copies(name, runtime, source))
 
 
 def write_etc(folder: Path, root: RuntimeRoot) -> None:
@@ -62,11 +65,32 @@ def write_etc(folder: Path, root: RuntimeRoot) -> None:
     folder.mkdir()
     for name, text in ETC_FILES.items():
         (folder / name).write_text(text)
-    for bind in root.binds:
-        if bind.target.startswith("/etc/"):
-            point = folder / bind.target.removeprefix("/etc/")
-            point.parent.mkdir(parents=True, exist_ok=True)
-            if os.path.isdir(bind.source):
-                point.mkdir()
-            else:
-                point.write_bytes(b"")
+    for bind in (bind for bind in root.binds if bind.target.startswith("/etc/")):
+        point = _place(folder, bind)
+        if os.path.isdir(bind.source):
+            point.mkdir(exist_ok=True)
+        else:
+            point.write_bytes(b"")
+    for copy in root.copies:
+        _copy_public(Path(copy.source), _place(folder, copy))
+
+
+def _place(folder: Path, bind: Bind) -> Path:
+    place = folder / bind.target.removeprefix("/etc/")
+    place.parent.mkdir(parents=True, exist_ok=True)
+    return place
+
+
+def _copy_public(source: Path, target: Path) -> None:
+    """Copies only what any user may read, as a bind would show. Links stay links, and nothing is replaced."""
+    mode = source.lstat().st_mode
+    if stat.S_ISDIR(mode) and mode & stat.S_IXOTH and mode & stat.S_IROTH and not target.is_symlink():
+        target.mkdir(exist_ok=True)
+        for child in source.iterdir():
+            _copy_public(child, target / child.name)
+    elif os.path.lexists(target):
+        return
+    elif stat.S_ISLNK(mode):
+        target.symlink_to(source.readlink())
+    elif stat.S_ISREG(mode) and mode & stat.S_IROTH:
+        shutil.copyfile(source, target)

@@ -1,6 +1,7 @@
 """Every system call's verdict, and the reason for it. `seccomp.py` compiles this table.
 
 Whatever matches no row answers ENOSYS, which programs take for an older kernel and work around.
+That includes every socket family and ioctl that is not named here.
 Arguments are allowed by equality alone: setting an unused high bit gets past a "not equal".
 """
 
@@ -43,18 +44,10 @@ _NAMESPACE_FLAGS = 0x7E020000
 _NAMESPACE_BITS = [1 << bit for bit in range(32) if _NAMESPACE_FLAGS >> bit & 1]
 _INET = (socket.AF_INET, socket.AF_INET6)
 _TYPE_BITS = _ALL_BITS & ~(socket.SOCK_CLOEXEC | socket.SOCK_NONBLOCK)
-_KNOWN_FAMILIES = (
-    socket.AF_UNIX,
-    *_INET,
-    socket.AF_NETLINK,
-    socket.AF_PACKET,
-    socket.AF_VSOCK,
-    socket.AF_ALG,
-)
 
 # x86-64 and aarch64 number these alike.
 _IOCTLS = (
-    *range(0x5401, 0x5412),  # TCGETS to TIOCOUTQ: terminal settings, process groups, flow
+    *(0x5410, 0x5411),  # TIOCSPGRP, TIOCOUTQ
     *(0x5413, 0x5414, 0x5415, 0x5420, 0x5422, 0x5429, 0x5441),  # window size, packet mode, session, peer
     *(0x802C542A, 0x402C542B, 0x402C542C, 0x402C542D),  # TCGETS2 and TCSETS2
     *(0x80045430, 0x40045431),  # TIOCGPTN, TIOCSPTLCK: opening a pseudo-terminal
@@ -147,6 +140,7 @@ POLICY = (
         _any_of(0, 0, 0x40000, _INT_BITS, mask=_INT_BITS),
     ),
     # The kernel reads the request as 32 bits, and musl sign-extends it.
+    Row(ALLOW, "TCGETS to TIOCGPGRP: a terminal's settings", "ioctl", _any_of(1, 0x5400, mask=_INT_BITS & ~0xF)),
     Row(ALLOW, "terminals, descriptors, interface queries", "ioctl", _any_of(1, *_IOCTLS, mask=_INT_BITS)),
     Row(
         DENY,
@@ -190,15 +184,9 @@ POLICY = (
     ),
     Row(
         errno.EPROTONOSUPPORT,
-        "other netlink protocols: audit and udev clients accept this answer",
+        "NETLINK_AUDIT and NETLINK_KOBJECT_UEVENT: their clients accept this answer",
         "socket",
-        tuple((Equals(0, socket.AF_NETLINK), Equals(2, protocol)) for protocol in range(1, 23)),
-    ),
-    Row(
-        errno.EAFNOSUPPORT,
-        "rare protocol families are kernel code that nobody here needs",
-        "socket",
-        _any_of(0, *(family for family in range(1, 46) if family not in _KNOWN_FAMILIES)),
+        tuple((Equals(0, socket.AF_NETLINK), Equals(2, protocol)) for protocol in (9, 15)),
     ),
     Row(
         DENY,

@@ -65,7 +65,7 @@ fn terminated(arena: std.mem.Allocator, texts: []const Text) !Pointers {
 /// Returns only on failure.
 fn become(request: protocol.Exec, program: Text, argv: Pointers, env: Pointers) protocol.Reason {
     _ = sys.check(linux.chdir(request.cwd)) catch return .cwd_not_found;
-    confine(request) catch return .landlock_failed;
+    confine(request, program) catch return .landlock_failed;
     for (request.rlimits) |limit| lower(limit.resource, limit.value) catch return .exec_failed;
     // In a group of its own, a program that signals "my group" reaches only what it started.
     _ = linux.syscall2(.setpgid, 0, 0);
@@ -75,18 +75,27 @@ fn become(request: protocol.Exec, program: Text, argv: Pointers, env: Pointers) 
 
 /// A nested Landlock domain limits what may be executed, and keeps the program from reaching
 /// into this shell through /proc or a signal.
-fn confine(request: protocol.Exec) sys.Error!void {
+fn confine(request: protocol.Exec, program: Text) sys.Error!void {
     const abi = try landlock.abi();
     if (abi == 0) return;
     const ruleset = try landlock.Ruleset.init(abi, landlock.execute | landlock.refer);
     try ruleset.allow("/", landlock.refer);
-    for ([_][]const Text{ request.allowlist, request.helpers }) |paths| {
-        for (paths) |path| ruleset.allow(path, landlock.execute) catch |err| switch (sys.errno) {
-            .NOENT, .NOTDIR, .ACCES => {},
-            else => return err,
-        };
-    }
+    try allowExecuting(ruleset, program);
+    for (request.helpers) |path| try allowExecuting(ruleset, path);
+    for (request.allowlist) |path| if (!beneathAny(path, request.helpers)) try allowExecuting(ruleset, path);
     try ruleset.enforce();
+}
+
+fn allowExecuting(ruleset: landlock.Ruleset, path: Text) sys.Error!void {
+    ruleset.allow(path, landlock.execute) catch |err| switch (sys.errno) {
+        .NOENT, .NOTDIR, .ACCES => {},
+        else => return err,
+    };
+}
+
+fn beneathAny(path: Text, folders: []const Text) bool {
+    for (folders) |folder| if (std.mem.startsWith(u8, path, folder) and path[folder.len] == '/') return true;
+    return false;
 }
 
 fn lower(resource: linux.rlimit_resource, value: u64) sys.Error!void {
@@ -121,4 +130,10 @@ test "a bare name is looked up in the given folders alone" {
     defer arena.deinit();
     try std.testing.expectEqualStrings("/bin/true", (try locate(arena.allocator(), "true", &.{ "/proc", "/bin" })).?);
     try std.testing.expectEqual(null, try locate(arena.allocator(), "true", &.{}));
+}
+
+test "a path is beneath a folder only at a slash" {
+    try std.testing.expect(beneathAny("/usr/bin/true", &.{ "/opt", "/usr" }));
+    try std.testing.expect(!beneathAny("/usr2/true", &.{"/usr"}));
+    try std.testing.expect(!beneathAny("/usr", &.{"/usr"}));
 }

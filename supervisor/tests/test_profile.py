@@ -10,7 +10,7 @@ from hw_spec.errors import InputError
 from hw_spec.manifest import Runtime
 from hw_supervisor import plan
 from hw_supervisor.mounts import Bind, MountPolicy
-from hw_supervisor.runtimes import RuntimeRoot
+from hw_supervisor.runtimes import RuntimeRoot, write_etc
 
 ROOT = "/var/lib/humanwork-sandbox"
 
@@ -75,6 +75,21 @@ def test_only_an_optional_bind_may_be_missing():
     assert binds("/opt/no-such-folder", key="optionalBinds") == binds()
     with pytest.raises(InputError, match="does not exist"):
         binds("/opt/no-such-folder")
+
+
+def test_a_copy_obeys_the_mount_policy_and_takes_only_what_everyone_may_read(open_folder):
+    with pytest.raises(InputError, match=r"runtimes.r.copies: .*would expose"):
+        MountPolicy(ROOT).copies("r", Runtime.from_wire({"programs": ["x"], "copies": ["/etc/shad*"]}), "m.toml")
+    (source := open_folder / "source").mkdir()
+    for name, mode in (("public", 0o644), ("private", 0o600)):
+        (source / name).touch()
+        (source / name).chmod(mode)
+    (source / "link").symlink_to("private")
+    write_etc(open_folder / "etc", RuntimeRoot("r", copies=(Bind("/etc/app", str(source)),)))
+    assert {path.name: path.is_symlink() for path in (open_folder / "etc/app").iterdir()} == {
+        "public": False,
+        "link": True,
+    }
 
 
 def test_the_profile_hash_follows_the_shape():
