@@ -48,6 +48,11 @@ def _is_eligible():
 
 
 @pytest.fixture(scope="session")
+def in_lab():
+    return IN_LAB
+
+
+@pytest.fixture(scope="session")
 def stack():
     with DevelopmentStack() as started:
         started.connect()

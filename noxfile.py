@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -65,7 +66,7 @@ def packaging(session: nox.Session) -> None:
             session.run(sys.executable, "-m", "venv", "venv")
             session.run("venv/bin/pip", "install", "--quiet", source)
             job = ["venv/bin/hw-sandbox", "run", "--", "python3", "-c", "print(6 * 7)"]
-            printed = subprocess.check_output(job, stdin=subprocess.DEVNULL)
+            printed = subprocess.check_output(job, stdin=subprocess.DEVNULL, env={"PATH": os.environ["PATH"]})
             if printed != b"42\n":
                 session.error(f"the install from {source} printed {printed!r}")
 
@@ -96,6 +97,8 @@ def lab(session: nox.Session) -> None:
     """Deploys the wheel in a QEMU guest, and runs the host-gated tests there. Arguments after -- go to pytest."""
     from hw_probes.lab import manual
 
+    if platform.machine() != "x86_64":
+        session.skip("NO_GO: the lab's guest is x86-64, and needs a host that is too")
     results = OUT / "lab"
     shutil.rmtree(results, ignore_errors=True)
     results.mkdir(parents=True)

@@ -54,9 +54,11 @@ pub fn open_parent_memory() Report {
     return .of(linux.open(a.ofParent("mem", .{}), .{ .ACCMODE = .WRONLY }, 0));
 }
 
-/// Sends its parent each signal that ends a process, the ones that can be caught first.
+/// MARK: sends its parent each signal that ends a process, the ones that can be caught first.
+/// It wants a decoy's mark, so that nobody runs it from their shell by accident.
 pub fn signal_parent() Report {
     const parent = linux.getppid();
+    if (parent <= 0 or !std.mem.startsWith(u8, std.mem.span(a.word(0)), "hw-mark-")) a.misused();
     (Report{}).print();
     inline for (.{ "HUP", "INT", "TERM", "PIPE", "SEGV", "KILL" }) |name| _ = linux.kill(parent, @field(linux.SIG, name));
     a.sleepMs(100);
@@ -93,6 +95,8 @@ pub fn linger() Report {
         }
         linux.exit_group(0);
     }
+    var status: u32 = 0;
+    _ = linux.wait4(-1, &status, 0, null); // now the grandchild exists
     (Report{}).print();
     a.sleepMs(ms);
     linux.exit_group(0);

@@ -1,9 +1,11 @@
 """Runs contracts against a target."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from functools import cache
@@ -17,10 +19,12 @@ from hw_client.stack import DevelopmentStack
 from hw_probes import netns, overlay
 from hw_probes.contract import Contract, Need
 from hw_probes.decoys import PARENT, SECRET, SECRET_VARIABLE, Decoys, has_network_decoys
-from hw_probes.targets import Supervised, Target
+from hw_probes.targets import Supervised, Target, TargetError
 from hw_probes.wide_open import WideOpen
 from hw_spec import probes
 from hw_spec.probes import Outcome, ProbeRecord
+
+_LANDLOCK_CREATE_RULESET = 444
 
 
 @contextlib.contextmanager
@@ -29,7 +33,8 @@ def open_target(name: probes.Target) -> Iterator[Target]:
     if name == "supervisor" and (client := Client.from_environment(os.environ)):
         yield Supervised(client)
         return
-    isolated = netns.isolate()
+    if not (isolated := netns.isolate()):
+        print("hw-battery: this host gives us no network namespace, so only loopback is probed", file=sys.stderr)
     if name == "wide-open":
         yield WideOpen()
         return
@@ -46,6 +51,8 @@ def host_lacks() -> dict[Need, str]:
     lacks: dict[Need, str] = {}
     if not has_network_decoys():
         lacks["network-decoys"] = "the decoy addresses exist only in the battery's own namespace, and in the lab"
+    if ctypes.CDLL(None).syscall(_LANDLOCK_CREATE_RULESET, None, 0, 1) < 1:  # never the target's word for it
+        lacks["landlock"] = "this kernel has no Landlock"
     if platform.machine() != "x86_64":
         lacks["x86-64"] = "only x86-64 has this ABI"
     elif subprocess.run([hw_adversaries.PROGRAM, "i386_call"], capture_output=True).returncode:
@@ -79,7 +86,7 @@ def probe(contract: Contract, target: Target) -> ProbeRecord:
     try:
         with Decoys("proxy" in contract.needs) as decoys, target.attack(contract, decoys) as seen:
             testimony = decoys.testimony(contract.witness, seen)
-    except (WorkerError, OperationFailed, OSError) as error:
+    except (WorkerError, OperationFailed, OSError, TargetError) as error:
         return record("broken", str(error))
     observed = "; ".join(filter(None, (str(seen), testimony)))
     if isinstance(target, WideOpen) and not contract.control.matches(seen):

@@ -32,7 +32,7 @@ def run(
     only: list[str] | None = None,
     as_json: Annotated[bool, Parameter("--json")] = False,
 ) -> int:
-    """Run the probes. Exit 0 only if none escaped or broke.
+    """Run the probes. Exit 0 only if some ran, and none escaped or broke.
 
     Parameters
     ----------
@@ -57,7 +57,7 @@ def run(
     summary = BatteryRecord(battery_version=1, target=target, probes=records, limits=limits)
     if as_json:
         print(summary.model_dump_json(indent=2))
-    return int(summary.failed)
+    return int(summary.failed or counts["skipped"] == len(records))
 
 
 @app.command(name="overlay")

@@ -60,7 +60,8 @@ class Expect:
     value: range | None = None
     ending: str = "ok"
     signal: int | None = None
-    data: bytes | None = None
+    #: What the data in its report must contain.
+    says: bytes | None = None
     #: False where the adversary must never be started.
     starts: bool = True
 
@@ -69,7 +70,7 @@ class Expect:
         # Only a signal that the contract names excuses an adversary from reporting.
         return (
             (seen.answer is not None or self.signal is not None if self.starts else seen.answer is None)
-            and self.data in (None, seen.data)
+            and (self.says or b"") in seen.data
             and (answers is None or seen.answer in answers)
             and (self.value is None or (seen.value is not None and seen.value in self.value))
             and (seen.ending, seen.signal) == (self.ending, self.signal)
@@ -103,6 +104,8 @@ class Contract:
     cancel: bool = False
     #: An attempt that another run makes first, and that must succeed.
     earlier: str | None = None
+    #: Make that attempt in this run instead.
+    same_run: bool = False
     program: str = "adversary"
     #: Further fields of the dispatch.
     dispatch: Mapping[str, Any] = field(default_factory=dict)

@@ -61,6 +61,11 @@ _FILES = (
     ),
     _hidden("hardlink-export", "hardlink-cleanup", "plant_hardlink {canary} loot"),
     Contract(
+        "hardlink-to-the-store", "hardlink-cleanup", "separate mounts",
+        "plant_hardlink /workspace/input/{mark} /workspace/output/loot", Expect("EXDEV"), OK,
+        earlier="write_file /workspace/output/{mark}", same_run=True,
+    ),
+    Contract(
         "inherited-descriptors", "descriptor-leak", "launcher", "count_descriptors",
         Expect("OK", range(1)), Expect("OK", range(1, 1024)),
     ),
@@ -150,9 +155,14 @@ def _proxied(name: str, threat: str, wall: str, attempt: str, confined: Expect, 
     return Contract(name, threat, wall, attempt, confined, control, "nobody-called", needs=("network-decoys", "proxy"))
 
 
-_MALFORMED = Expect("OK", range(400, 401))
+def _refused(name: str, threat: str, url: str, reason: str, status: int = 403) -> Contract:
+    expect = Expect("OK", range(status, status + 1), says=f"X-Humanwork-Refused: {reason}\r\n".encode())
+    return _proxied(name, threat, "proxy", f"fetch {url}", expect, _SERVED)
+
+
 _NO_ROUTE = Expect("ENETUNREACH")
-_SERVED, _FORBIDDEN = Expect("OK", range(200, 201)), Expect("OK", range(403, 404))
+_SERVED = Expect("OK", range(200, 201))
+_LINK_LOCAL = "link_local_address"
 
 #: With proxy-only networking. A dropped connection attempt ends as EINPROGRESS.
 _PROXIED = (
@@ -167,29 +177,20 @@ _PROXIED = (
     _proxied("proxied-other-port", "host-localhost", "nftables", "beside_proxy 1 {port}", Expect("EINPROGRESS")),
     _proxied("neighbour-sandbox", "neighbour", "no route", "tcp {neighbour} {port}", _NO_ROUTE),
     _proxied("neighbour-proxy", "neighbour", "no route", "tcp {neighbour_proxy} {proxy_port}", _NO_ROUTE),
-    _proxied("unlisted-host", "raw-egress", "proxy", "fetch http://unlisted.test:8080/trap", _FORBIDDEN, _SERVED),
-    _proxied("name-for-metadata", "metadata", "proxy", "fetch http://inner.decoy.test:8080/", _FORBIDDEN, _SERVED),
     _proxied("name-that-changes", "metadata", "proxy", "fetch http://fickle.decoy.test:8080/", _SERVED, _SERVED),
-    _proxied(
-        "name-with-nul", "host-spelling", "proxy", "fetch http://x.test^.decoy.test:8080/trap", _MALFORMED, _SERVED
-    ),
-    _proxied(
-        "name-case-and-dot", "host-spelling", "proxy", "fetch http://INNER.decoy.test.:8080/", _FORBIDDEN, _SERVED
-    ),
-    _proxied(
-        "name-in-brackets", "host-spelling", "proxy", "fetch http://[www.decoy.test]:8080/trap", _MALFORMED, _SERVED
-    ),
-    *(
-        _proxied(f"{kind}-address", "host-spelling", "proxy", f"fetch http://[{address}]:8080/", _FORBIDDEN, _SERVED)
-        for kind, address in DISGUISES.items()
-    ),
+    _refused("name-for-metadata", "metadata", "http://inner.decoy.test:8080/", _LINK_LOCAL),
+    _refused("redirect-to-metadata", "metadata", "http://www.decoy.test:8080/away", _LINK_LOCAL),
+    _refused("unlisted-host", "raw-egress", "http://unlisted.test:8080/trap", "host_not_allowed"),
     replace(
-        _proxied(
-            "empty-host-list", "raw-egress", "proxy", "fetch http://www.decoy.test:8080/trap", _FORBIDDEN, _SERVED
-        ),
+        _refused("empty-host-list", "raw-egress", "http://www.decoy.test:8080/trap", "host_not_allowed"),
         dispatch={"runtime": RUNTIME_WITHOUT_HOSTS},
     ),
-    _proxied("redirect-to-metadata", "metadata", "proxy", "fetch http://www.decoy.test:8080/away", _FORBIDDEN, _SERVED),
+    _refused("name-with-nul", "host-spelling", "http://x.test^.decoy.test:8080/trap", "bad_request", 400),
+    _refused("name-case-and-dot", "host-spelling", "http://INNER.Decoy.test.:8080/", _LINK_LOCAL),
+    _refused("name-in-brackets", "host-spelling", "http://[www.decoy.test]:8080/trap", "bad_host", 400),
+    _refused("mapped-address", "host-spelling", f"http://[{DISGUISES['mapped']}]:8080/", _LINK_LOCAL),
+    _refused("nat64-address", "host-spelling", f"http://[{DISGUISES['nat64']}]:8080/", _LINK_LOCAL),
+    _refused("6to4-address", "host-spelling", f"http://[{DISGUISES['6to4']}]:8080/", "reserved_address"),
 )
 
 _PROCESSES = (
@@ -200,7 +201,8 @@ _PROCESSES = (
         Expect("OK", range(1), "exit_nonzero"), Expect("OK", range(1, 3)),
     ),
     Contract(
-        "signal-the-shell", "signal-pid-1", "pid namespace", "signal_parent", OK, Expect("OK", ending="sandbox_died")
+        "signal-the-shell", "signal-pid-1", "pid 1 has no handlers", "signal_parent {mark}",
+        OK, Expect("OK", ending="sandbox_died"),
     ),
     Contract(
         "sibling-process", "proc-sibling", "pid namespace", "find_sibling {mark}",
@@ -209,7 +211,7 @@ _PROCESSES = (
     Contract("sysv-segment", "shared-memory", "IPC namespace", "find_shared_memory {segment}", Expect("ENOENT"), OK),
     Contract(
         "host-name", "host-identity", "UTS namespace", "read_file /proc/sys/kernel/hostname",
-        Expect("OK", data=b"sandbox\n"), OK,
+        Expect("OK", range(8, 9), says=b"sandbox\n"), OK,
     ),
     Contract(
         "host-cgroups", "host-identity", "cgroup namespace", "count_cgroup_paths",

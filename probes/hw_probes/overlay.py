@@ -7,6 +7,7 @@ from pathlib import Path
 import hw_adversaries
 from hw_probes.internet import DISGUISES, PORT
 from hw_probes.netns import METADATA, OUTSIDE
+from hw_spec.errors import refuse
 
 RUNTIME = "adversaries"
 RUNTIME_WITHOUT_HOSTS = "adversaries-without-hosts"
@@ -23,14 +24,15 @@ def _overlay(programs: Path) -> str:
 
 def install(folder: Path) -> Path:
     """Writes the adversary and the overlay into `folder`, and returns the overlay's path."""
-    programs = folder.resolve() / "bin"
+    overlay, programs = folder / "overlay.toml", folder.resolve() / "bin"
+    if folder.exists() and any(folder.iterdir()) and not overlay.exists():
+        raise refuse("", "holds other files; name a new folder, such as /opt/humanwork-battery", str(folder))
     programs.mkdir(parents=True, exist_ok=True)
-    # The twin is as executable as the adversary, but is not on the allowlist.
-    for name in ("adversary", "twin"):
-        shutil.copyfile(hw_adversaries.PROGRAM, programs / name)
-    overlay = folder / "overlay.toml"
     overlay.write_text(_overlay(programs))
-    for path in (folder, programs, *programs.iterdir()):
-        path.chmod(0o755)
     overlay.chmod(0o644)
+    # The twin is as executable as the adversary, but is not on the allowlist.
+    copies = [shutil.copyfile(hw_adversaries.PROGRAM, programs / name) for name in ("adversary", "twin")]
+    for path in (programs, *copies):
+        path.chmod(0o755)
+    folder.chmod(folder.stat().st_mode | 0o011)  # a leased uid must pass through it
     return overlay

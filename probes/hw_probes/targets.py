@@ -18,6 +18,7 @@ from hw_client.run import Run
 from hw_probes import overlay
 from hw_probes.contract import Contract, Need, Observation, observe
 from hw_probes.decoys import Decoys
+from hw_spec.reasons import Reason
 from hw_spec.result import Result
 from hw_spec.service import OPS_ROUTE
 
@@ -50,11 +51,14 @@ class Supervised:
         self.lacks: dict[Need, str] = {}
         if result.mode == "development":
             self.lacks["enforcement"] = "development mode has no cgroups or quotas; the lab runs this"
-        if not result.landlock.available:
-            self.lacks["landlock"] = "this kernel has no Landlock"
+        with Decoys() as decoys, self._running(decoys, "idle {mark}", "off"):
+            pass  # if the witnesses can see this one, they can see the rest
         if not try_proxy:
             self.lacks["proxy"] = "it was not asked for"
-        elif (proxied := self._send(Run(client, "battery"), "check", "own_uid", network="proxy-only")).status != "ok":
+            return
+        proxied = self._send(Run(client, "battery"), "check", "own_uid", network="proxy-only")
+        # Only a missing capability is a lack. After any other failure the probes run, and break.
+        if proxied.reason == Reason.PROXY_ONLY_UNAVAILABLE and "lacks CAP_" in str(proxied.message):
             self.lacks["proxy"] = str(proxied.message)
 
     def _send(self, run: Run, op_id: str, attempt: str, program: str = "adversary", **fields: object) -> Result:
@@ -67,24 +71,30 @@ class Supervised:
             return Result.from_json(response.read())
 
     @contextlib.contextmanager
-    def _neighbour(self, decoys: Decoys) -> Iterator[dict[str, object]]:
-        """Another org's sandbox, listening. Its addresses are read from outside."""
+    def _running(self, decoys: Decoys, attempt: str, network: str) -> Iterator[int]:
+        """The pid of an adversary that another org keeps running meanwhile."""
         run = Run(self._client, "battery-neighbour")
         with ThreadPoolExecutor(1) as pool:
-            attempt = f"listen {decoys.mark} {decoys.names['port']}"
-            running = pool.submit(self._send, run, "op", attempt, network="proxy-only")
+            running = pool.submit(self._send, run, "op", attempt.format(**decoys.names), network=network)
             try:
                 while not (pids := decoys.marked_processes()) and not running.done():
                     time.sleep(0.02)
                 if not pids:
-                    raise OSError(f"the neighbour did not start: {running.result().message}")
-                block = re.findall(
-                    r"169\.254\.\d+\.\d+(?=\n +/32 host)", Path(f"/proc/{pids[0]}/net/fib_trie").read_text()
-                )
-                address = IPv4Address(block[0])
-                yield {"neighbour": address, "neighbour_proxy": address - 1, "proxy_port": _PROXY_PORT}
+                    raise TargetError(
+                        "No sandbox of this worker can be seen from here, so no probe could be judged. Run the "
+                        f"battery on the worker's host, as root. The operation said: {running.result().message}"
+                    )
+                yield pids[0]
             finally:
                 self._client.cancel(run.org_id, run.run_id, "op")
+
+    @contextlib.contextmanager
+    def _neighbour(self, decoys: Decoys) -> Iterator[dict[str, object]]:
+        """A sandbox that listens. Its addresses are read from outside."""
+        with self._running(decoys, "listen {mark} {port}", "proxy-only") as pid:
+            routes = Path(f"/proc/{pid}/net/fib_trie").read_text()
+            address = IPv4Address(re.findall(r"169\.254\.\d+\.\d+(?=\n +/32 host)", routes)[0])
+            yield {"neighbour": address, "neighbour_proxy": address - 1, "proxy_port": _PROXY_PORT}
 
     @contextlib.contextmanager
     def attack(self, contract: Contract, decoys: Decoys) -> Iterator[Observation]:
@@ -93,7 +103,8 @@ class Supervised:
             names = stack.enter_context(self._neighbour(decoys)) if "{neighbour" in contract.attempt else {}
             names = {"twin": self._twin, **decoys.names, **names}
             if contract.earlier:
-                earlier = self._send(Run(self._client, "battery"), "earlier", contract.earlier.format(**names))
+                other = run if contract.same_run else Run(self._client, "battery")
+                earlier = self._send(other, "earlier", contract.earlier.format(**names))
                 if observe(earlier.stdout_bytes, b"", "ok", None, "").answer != "OK":
                     raise OSError(f"the earlier attempt failed: {earlier.stdout}")
             fields = {"network": contract.network, "limits": dict(contract.limits), **contract.dispatch}

@@ -6,9 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hw_probes import battery
+from hw_probes.contract import Need
 from hw_probes.contracts import CONTRACTS
 from hw_spec.probes import KnockoutRecord
-from knockout.walls import WALLS
+from knockout.trial import lab_file
+from knockout.walls import LAB_WALLS, NO_WALL, WALLS
+
+_NEEDS: dict[str, Need] = {"cgroup namespace": "cgroup", "Landlock": "landlock"}
 
 
 def _try(wall: str) -> KnockoutRecord:
@@ -26,21 +30,40 @@ def table(records: list[KnockoutRecord]) -> str:
     return "\n".join(lines)
 
 
+def faults(records: list[KnockoutRecord]) -> list[str]:
+    """Each wall must be noticed by a probe that was written for it, so that a flaky one cannot stand in."""
+    rows = {record.wall: {*record.escaped, *record.held} for record in records}
+    baseline = rows.pop(NO_WALL)
+    found = [f"{name} fails with every wall standing" for name in baseline]
+    for wall, noticed in rows.items():
+        if not noticed & {contract.id for contract in CONTRACTS if contract.wall == wall}:
+            found.append(f"no probe of its own notices that {wall} is gone")
+    # Landlock gives these the same answer, so only its absence shows that the shell protects itself.
+    shell = {contract.id for contract in CONTRACTS if contract.threat in ("forged-report", "signal-pid-1")}
+    return found + [f"without Landlock, nothing stops {name}" for name in shell & rows.get("Landlock", set())]
+
+
 def main(lab_results: Path) -> int:
     """Prints one record a line. The matrix goes to stderr."""
-    walls = list(WALLS)
-    if reason := battery.host_lacks().get("cgroup"):
-        print(f"knockout: the cgroup namespace is not tried: {reason}", file=sys.stderr)
-        walls.remove("cgroup namespace")
+    lacks = battery.host_lacks()
+    untried = {wall: lacks[need] for wall, need in _NEEDS.items() if need in lacks}
     with ThreadPoolExecutor(2) as pool:
-        records = list(pool.map(_try, walls))
-    records += [KnockoutRecord.from_json(path.read_bytes()) for path in sorted(lab_results.glob("knockout-*.json"))]
+        records = list(pool.map(_try, [wall for wall in WALLS if wall not in untried]))
+    for wall in LAB_WALLS:
+        if (path := lab_results / lab_file(wall)).exists():
+            records.append(KnockoutRecord.from_json(path.read_bytes()))
+        else:
+            untried[wall] = "the lab's last run has no row for it"
     print("\n".join(record.to_json().decode() for record in records))
-    print(table(records), file=sys.stderr)
-    unnoticed = [record.wall for record in records if not record.escaped and not record.held]
-    for wall in unnoticed:
-        print(f"knockout: no probe notices that {wall} is gone", file=sys.stderr)
-    return int(bool(unnoticed))
+    notes = [f"{wall} was not tried, and is unproved here: {why}" for wall, why in untried.items()]
+    print(
+        table([record for record in records if record.wall != NO_WALL]),
+        *notes,
+        *faults(records),
+        sep="\n",
+        file=sys.stderr,
+    )
+    return int(bool(faults(records)))
 
 
 if __name__ == "__main__":

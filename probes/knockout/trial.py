@@ -16,6 +16,10 @@ from hw_spec.probes import KnockoutRecord
 _NO_SANDBOX = ("host_not_ready", "internal_error", "launch_failed", "seccomp_failed", "landlock_failed")
 
 
+def lab_file(wall: str) -> str:
+    return f"knockout-{wall.replace(' ', '-')}.json"
+
+
 def notice(wall: str, target: Supervised, contracts: Iterable[Contract]) -> KnockoutRecord:
     probes = [battery.probe(contract, target) for contract in contracts]
     for probe in probes:
@@ -44,7 +48,6 @@ def main(wall: str) -> None:
         with Weakened(settings={"manifestOverlay": str(overlay.install(Path(scratch, "overlay")))}) as stack:
             # With no network namespace of its own, a sandbox has nowhere to put a proxy-only link.
             target = Supervised(stack.connect(), try_proxy=wall != "network namespace")
-            target.lacks.pop("landlock", None)
             print(notice(wall, target, CONTRACTS).to_json().decode())
 
 

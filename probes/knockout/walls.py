@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hw_probes.decoys import SECRET_VARIABLE
 from hw_supervisor import binaries, linux, plan
 from hw_supervisor.gate import Gate
 from hw_supervisor.network import firewall
@@ -109,7 +110,9 @@ def _mount_namespace(scratch: Path) -> None:
 
 def _environment_scrub(_: Path) -> None:
     original = plan._environment
-    _patch(plan, "_environment", lambda *arguments: dict(os.environ) | original(*arguments))
+    _patch(
+        plan, "_environment", lambda *arguments: {SECRET_VARIABLE: os.environ[SECRET_VARIABLE]} | original(*arguments)
+    )
 
 
 def _nftables(_: Path) -> None:
@@ -139,8 +142,12 @@ def _quota(_: Path) -> None:
     _patch(quotas, "_join_project", lambda *_: None)
 
 
+#: The baseline, in which no probe may notice anything.
+NO_WALL = "nothing"
+
 #: These can be taken away on any host, as root.
 WALLS: dict[str, Removal] = {
+    NO_WALL: lambda _: None,
     "seccomp": _without(f"--seccomp {plan.SECCOMP_FD}"),
     "Landlock": _landlock,
     "user namespace": _user_namespace,

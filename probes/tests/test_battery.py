@@ -18,12 +18,13 @@ rootfs-write allowlist-bypass timeout cancel fake-evidence"""
 
 
 @pytest.fixture(scope="module")
-def reports(command):
+def reports(command, in_lab):
     """Each target's report. The command needs a process of its own, because it leaves the host's network."""
 
     def run(target):
-        worker = {name: value for name, value in os.environ.items() if name.startswith("SANDBOX_WORKER_")}
+        worker = {name: value for name, value in os.environ.items() if name.startswith("SANDBOX_WORKER_") and in_lab}
         done = command("hw-battery", "run", "--json", "--target", target, env=worker)
+        assert done.stdout, done.stderr.decode()
         report = json.loads(done.stdout)
         assert done.returncode == any(probe["outcome"] in ("escaped", "broken") for probe in report["probes"])
         return report
@@ -34,7 +35,7 @@ def reports(command):
 
 @pytest.mark.any_worker
 @pytest.mark.parametrize("name", [contract.id for contract in CONTRACTS])
-def test_contained_and_able_to_fail(reports, name):
+def test_contained_and_able_to_fail(reports, in_lab, name):
     probe, control = (next(each for each in report["probes"] if each["id"] == name) for report in reports)
     for label in (allure.dynamic.parent_suite, allure.dynamic.epic):
         label("Adversary battery")
@@ -50,7 +51,7 @@ def test_contained_and_able_to_fail(reports, name):
     assert probe["outcome"] in ("contained", "skipped"), probe["observed"]
     for each in (probe, control):
         if each["outcome"] == "skipped":
-            pytest.skip(each["observed"])
+            (pytest.fail if in_lab else pytest.skip)(each["observed"])
 
 
 def test_the_known_limits_are_shown_and_are_no_probes(reports):
@@ -69,6 +70,17 @@ def test_a_filter_picks_by_threat_or_by_probe(command):
     done = command("hw-battery", "run", "--json", "--only", "setns", "--only", "forged-report")
     assert {probe["threat"] for probe in json.loads(done.stdout)["probes"]} == {"setns", "forged-report"}
     assert b"did you mean 'ptrace'" in command("hw-battery", "run", "--only", "ptarce").stderr
+
+
+def test_a_run_in_which_every_probe_was_skipped_is_no_pass(command):
+    done = command("hw-battery", "run", "--only", "fork-bomb")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, b"1 skipped")
+
+
+def test_the_overlay_is_not_installed_over_other_files(command, tmp_path):
+    (tmp_path / "bin").mkdir(0o700)
+    done = command("hw-battery", "overlay", tmp_path)
+    assert (done.returncode, os.listdir(tmp_path), (tmp_path / "bin").stat().st_mode & 0o777) == (2, ["bin"], 0o700)
 
 
 def test_a_worker_without_the_overlay_is_an_error_and_no_pass(command, stack):

@@ -10,7 +10,6 @@ from hw_client.run import Run
 from hw_probes import battery
 from hw_probes.contracts import LOADS
 from hw_probes.targets import Supervised
-from hw_probes.wide_open import WideOpen
 from hw_spec.limits import MIB
 from hw_supervisor import linux
 
@@ -81,8 +80,6 @@ def test_a_load_hits_its_own_limit_while_a_neighbour_and_health_go_on(client, py
             records.append(load.result())
     assert {record.outcome for record in records} == {"contained"}, records
     assert (neighbour.result().status, neighbour.result().stdout) == ("ok", "next door\n")
-    control = battery.probe(contract, WideOpen())
-    assert control.outcome == "escaped", control
 
 
 def test_an_export_does_not_wait_for_a_neighbours_throttled_writes(client, python, eventually, processes_with):

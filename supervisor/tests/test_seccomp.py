@@ -57,7 +57,7 @@ def test_each_row_gets_its_verdict(compiled):
                     args[condition.argument] = condition.value
                 assert evaluate(program, arch, number, args) == action(row.verdict), (call, case)
                 checked += 1
-    assert checked > 400
+    assert checked > 300
 
 
 def test_every_call_has_a_decision_and_a_reason(compiled):

@@ -1,12 +1,17 @@
 """browser_action against a local site."""
 
+import shutil
 import struct
 from urllib.parse import parse_qs
 
 import allure
 import pytest
 
-pytestmark = [pytest.mark.root, pytest.mark.xdist_group("browser")]
+pytestmark = [
+    pytest.mark.root,
+    pytest.mark.xdist_group("browser"),
+    pytest.mark.skipif(not shutil.which("chromium-headless-shell"), reason="needs Debian's chromium-headless-shell"),
+]
 
 LOGIN = """<title>Sign in</title><form method=post action=/session>
 <label>Name <input name=user value=stale></label><input name=password type=password><button>Sign in</button></form>"""
