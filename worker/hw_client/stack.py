@@ -3,7 +3,6 @@
 This module imports nothing heavy, so that the daemons can load while their owner does.
 """
 
-import contextlib
 import json
 import os
 import secrets
@@ -101,13 +100,18 @@ class DevelopmentStack:
 
         client = Client(self.url, self.token)
         deadline = time.monotonic() + _START_SECONDS
-        while time.monotonic() < deadline and not self.has_stopped():
-            with contextlib.suppress(WorkerError):
+        cause = "the supervisor does not answer"
+        try:
+            # The port was open before the worker began, so a request waits for it and never fails early.
+            while time.monotonic() < deadline and not self.has_stopped():
                 if client.health().mode:
                     return client
-            time.sleep(0.01)
+                time.sleep(0.01)
+        except WorkerError as error:
+            cause = str(error)
+            time.sleep(0.5)  # for the last words of a worker that is exiting
         said = [line for line in self.log.read_text(errors="replace").splitlines() if ": serving " not in line]
-        raise StackError("\n".join(["The development stack did not start.", *said[-10:]]))
+        raise StackError("\n".join(["The development stack did not start:", *(said[-10:] or [cause])]))
 
     def has_stopped(self) -> bool:
         return any(process.poll() is not None for process in self.processes.values())

@@ -75,6 +75,8 @@ def check(sandbox_root: Path) -> Iterator[Finding]:
             problem = f"project quotas are not enforced on the filesystem of {sandbox_root}"
         elif linux.missing_capabilities("CAP_SYS_ADMIN"):
             problem = "this process lacks CAP_SYS_ADMIN, which setting a quota needs"
+    except FileNotFoundError:
+        problem = f"{sandbox_root} does not exist"
     except OSError as error:
         problem = f"the filesystem of {sandbox_root} has no project quotas ({error.strerror})"
     yield Finding(
