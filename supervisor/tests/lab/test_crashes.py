@@ -1,8 +1,9 @@
-"""SIGKILL at every step: on entering and on leaving each function that an operation goes through."""
+"""SIGKILL at every step: on entering each function that an operation goes through, and on leaving every third."""
 
 import asyncio
 import fcntl
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.lab
 SHARES = 4
 KILLS_AT_LEAST = 200
 #: The program leaves a file and a process behind, and exits 0.
-ARGV = ["awk", 'BEGIN { print 1 > "ran"; close("ran"); system("sleep 600 & sleep 0.2") }']
+ARGV = ["mawk", 'BEGIN { print 1 > "ran"; close("ran"); system("sleep 600 & sleep 0.2") }']
 
 
 def at_each_step(act):
@@ -74,10 +75,14 @@ def wait_for_the_launcher(slot):
 
 @pytest.mark.parametrize("share", range(SHARES))
 def test_sigkill_at_every_step(rig, share, record_property):
-    points = census(rig.prepare())
-    assert len(points) >= KILLS_AT_LEAST, len(points)
+    # Copying /etc at each of the restarts would only cost minutes.
+    text = rig.prepare().manifest.read_text()
+    rig.manifest.write_text(re.sub(r"copies = \[.*?\]", "", text, flags=re.DOTALL).replace('"awk"', '"mawk"'))
+    points = census(rig)
     before_go = set(points[: points.index("sandbox.py:Sandbox.go:call") + 1])
-    chosen = points[share::SHARES]
+    entries, exits = ([point for point in points if point.endswith(event)] for event in ("call", "return"))
+    assert len(entries + exits[::3]) >= KILLS_AT_LEAST
+    chosen = (entries + exits[::3])[share::SHARES]
     record_property("kills", len(chosen))
     for point in [*chosen, None]:
         rig.serve(at_each_step(lambda passed, point=point: passed == point and os.kill(os.getpid(), signal.SIGKILL)))

@@ -58,7 +58,7 @@ def test_bwrap_that_is_swapped_removed_or_writable_is_a_blocker(rig, eventually)
 def test_a_cleanup_that_fails_is_not_ok_holds_its_ids_and_is_retried(rig, sleeper, eventually):
     rig.prepare().serve(uid_count=2)
     slot, finish = sleeper()
-    rig.sh(f"mkdir {slot}/output/stuck && mount -t tmpfs none {slot}/output/stuck")
+    rig.sh(f"cd {slot}/output && mkdir stuck && chown --reference . stuck && mount -t tmpfs none stuck")
     result = finish()
     assert (result.status, result.exit_code) == ("error", 0)
     assert (result.cleanup.workspace_torn_down, result.cleanup.quota_released) == (False, False)
