@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,7 +73,7 @@ class Peer:
     def _run(self, stage: jail.Stage, argv: list[str]) -> tuple[int, bytes]:
         """Its caller has a secret in its environment and a descriptor open, as the control's has."""
         environment = jail.ENVIRONMENT | {"PATH": os.environ["PATH"], "HOME": str(stage.output)}
-        with open(os.devnull) as spare, open(os.memfd_create("stdout"), "r+b") as stdout:
+        with open(os.devnull) as spare, tempfile.TemporaryFile() as stdout:
             done = subprocess.run(
                 self.command(stage, argv),
                 cwd=stage.output,

@@ -47,7 +47,7 @@ class Gate:
             if line.startswith(b"ready ") and len(fds) == _SHOWN:
                 pid, uid, _ = _CREDENTIALS.unpack(parts[socket.SCM_CREDENTIALS])
                 abi = int(line.removeprefix(b"ready "))
-                gate = cls(pid, uid, os.pidfd_open(pid), abi, fds[0], fds[1], tuple(fds[2:]))
+                gate = cls(pid, uid, linux.pidfd(pid), abi, fds[0], fds[1], tuple(fds[2:]))
                 fds = []
                 return gate
             return None

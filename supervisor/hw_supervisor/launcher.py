@@ -79,7 +79,6 @@ class Launcher:
                     ["launcher", *options, "--", *argv],
                     {},
                     file_actions=[(os.POSIX_SPAWN_DUP2, fd, i) for i, fd in enumerate(sources)],
-                    setsid=True,
                 )
             except BaseException:
                 ours.close()

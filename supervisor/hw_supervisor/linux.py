@@ -1,7 +1,8 @@
-"""The few kernel interfaces that Python's `os` module lacks."""
+"""The few kernel interfaces that Python's `os` module lacks, or lacks in builds such as conda's."""
 
 import ctypes
 import errno
+import fcntl
 import os
 from pathlib import Path
 
@@ -9,9 +10,12 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
 
 # Calls from 424 up have the same number on every architecture.
+_PIDFD_OPEN = 434
 QUOTACTL_FD = 443
 _LANDLOCK_CREATE_RULESET = 444
 _SYNC_FILE_RANGE_WRITE = 2
+_MFD_CLOEXEC_AND_SEALABLE = 0b11
+_F_ADD_SEALS, _EVERY_SEAL = 1033, 0b1111
 _CLONE_NEWNET = 0x40000000
 
 CAPABILITIES = {"CAP_CHOWN": 0, "CAP_SETGID": 6, "CAP_SETUID": 7, "CAP_NET_ADMIN": 12, "CAP_SYS_ADMIN": 21}
@@ -29,6 +33,19 @@ def _checked(result: int) -> int:
 def syscall(number: int, *args: int | ctypes.Array[ctypes.c_char]) -> int:
     words = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in (number, *args)]
     return _checked(_libc.syscall(*words))
+
+
+def memfd(name: str) -> int:
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC_AND_SEALABLE))
+
+
+def seal(fd: int) -> None:
+    """No process can change this memfd any more."""
+    fcntl.fcntl(fd, _F_ADD_SEALS, _EVERY_SEAL)
+
+
+def pidfd(pid: int) -> int:
+    return syscall(_PIDFD_OPEN, pid, 0)
 
 
 def start_writeback(fd: int) -> None:

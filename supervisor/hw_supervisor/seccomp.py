@@ -1,15 +1,14 @@
 """Compiles the system call policy to the default-deny BPF program that bwrap loads."""
 
-import fcntl
 import os
 import platform
 from dataclasses import dataclass
 
 from hw_spec.hashing import digest
+from hw_supervisor import linux
 from hw_supervisor.syscall_policy import ABSENT, ALLOW, POLICY
 
 _ALL_BITS = 2**64 - 1
-_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
 
 
 @dataclass(frozen=True)
@@ -19,10 +18,10 @@ class Filter:
 
     def open(self) -> int:
         """A sealed descriptor at the program's start. bwrap reads it, so each launch needs its own."""
-        fd = os.memfd_create("seccomp", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = linux.memfd("seccomp")
         try:
             os.pwrite(fd, self.program, 0)
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
+            linux.seal(fd)
         except OSError:
             os.close(fd)
             raise
@@ -59,7 +58,7 @@ def compile_filter(machine: str | None = None) -> Filter:
                     for index, value, mask in case
                 ]
                 rules.add_rule(action, call, *conditions)
-    with os.fdopen(os.memfd_create("bpf"), "w+b") as file:
+    with os.fdopen(linux.memfd("bpf"), "w+b") as file:
         rules.export_bpf(file)
         file.seek(0)
         program = file.read()

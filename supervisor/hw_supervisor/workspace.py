@@ -14,6 +14,7 @@ from typing import BinaryIO, Literal, NamedTuple
 from hw_spec.limits import Limits
 from hw_spec.manifest import WorkspacePolicy
 from hw_spec.reasons import Reason
+from hw_supervisor import linux
 from hw_supervisor.endings import Ending, over_limit
 from hw_supervisor.launcher import Launcher
 
@@ -61,7 +62,7 @@ class WorkspaceHelper:
     @contextlib.contextmanager
     def _run(self, slot: int, uid: int | None, *arguments: object) -> Iterator[BinaryIO]:
         read, write = os.pipe()
-        with open(read, "rb") as stream, open(os.memfd_create("errors"), "r+b", buffering=0) as errors:
+        with open(read, "rb") as stream, open(linux.memfd("errors"), "r+b", buffering=0) as errors:
             try:
                 fds = (errors.fileno(), write, errors.fileno())
                 child = self.launcher.start([str(self.path), *map(str, arguments)], fds, slot, uid)

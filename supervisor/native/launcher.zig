@@ -46,6 +46,7 @@ const Options = struct {
 pub fn main() void {
     const options = Options.parse(std.os.argv) orelse
         sys.usage("usage: launcher --lifeline FD --dir FD [--cgroup FD] [--uid N] -- PROGRAM ARG...\n");
+    _ = linux.setsid(); // so that a terminal's signals reach the supervisor alone
     resetSignals();
     sys.prctl(.SET_CHILD_SUBREAPER, 1) catch sys.die(failed, "launcher: become", "a subreaper");
     const list = "/proc/thread-self/children";

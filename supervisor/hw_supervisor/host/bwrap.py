@@ -72,7 +72,7 @@ def _repin(key: str) -> str:
 def _ask_version(path: Path, launcher: Launcher) -> str:
     folder = os.open("/", linux.FOLDER)
     try:
-        with open(os.memfd_create("version"), "r+b") as said:
+        with open(linux.memfd("version"), "r+b") as said:
             uid = _NOBODY if linux.is_privileged() else None
             child = launcher.start([str(path), "--version"], [said.fileno()] * 3, folder, uid)
             if not child.wait(10):
