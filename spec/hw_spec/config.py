@@ -43,7 +43,18 @@ class SupervisorConfig(WireModel):
     bwrap_version: str | None = None
     bwrap_hash: Digest | None = None
     cgroup_root: AbsolutePath | None = None
-    max_operations: int = Field(default=256, ge=1, le=2048)
+    signing_key: AbsolutePath | None = None
+    adr: AbsolutePath | None = None
+    cosign_file: AbsolutePath | None = None
+    allowed_signers: AbsolutePath | None = None
+    max_operations: int = Field(default=320, ge=1, le=2048)
+    memory_capacity_bytes: Annotated[int, Field(ge=16 * MIB)] | None = None
+    org_share_percent: int = Field(default=80, ge=1, le=100)
+    max_queued: int = Field(default=256, ge=0, le=4096)
+    queue_wait_ms: int = Field(default=10_000, ge=0, le=600_000)
+    stores_max_bytes: Annotated[int, Field(ge=MIB)] | None = None
+    pool_size: int = Field(default=4, ge=0, le=64)
+    drain_seconds: int = Field(default=30, ge=0, le=86_400)
     # systemd leaves the uids from 1879048192 to 2147352575 to others.
     first_uid: int = Field(default=1_900_000_000, ge=1000, le=2_147_000_000)
     uid_count: int = Field(default=4096, ge=1, le=65536)
@@ -65,6 +76,17 @@ class WorkerConfig(WireModel):
     port: int = Field(default=8787, ge=1, le=65535)
     token_file: AbsolutePath | None = None
     request_max_bytes: int = Field(default=REQUEST_MAX_BYTES, ge=KIB, le=REQUEST_CEILING_BYTES)
+    request_seconds: int = Field(default=10, ge=1, le=600)
+    idle_seconds: int = Field(default=60, ge=1, le=3600)
+    max_connections: int = Field(default=4096, ge=1, le=65536)
+    tls_certificate: AbsolutePath | None = None
+    tls_key: AbsolutePath | None = None
+
+    @model_validator(mode="after")
+    def _tls_has_both_halves(self) -> Self:
+        if bool(self.tls_certificate) != bool(self.tls_key):
+            raise refuse("tlsKey" if self.tls_certificate else "tlsCertificate", "TLS needs both keys; add this one")
+        return self
 
     def account(self) -> tuple[int, int] | None:
         """The uid and gid of `user`, which is a name or a number."""

@@ -8,9 +8,9 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
 from hw_spec.browser import BrowserAction
 from hw_spec.errors import refuse
-from hw_spec.hashing import canonical_digest
+from hw_spec.hashing import Digest, canonical_digest
 from hw_spec.limits import MIB, TIB, LimitOverrides
-from hw_spec.names import Argument, Id, Program, RelativePath, check_relative_path
+from hw_spec.names import PATH_MAX_BYTES, Argument, Id, Program, RelativePath, check_relative_path
 from hw_spec.wire import Version1, WireModel, check_value_count, load_json
 
 Network = Literal["off", "proxy-only"]
@@ -85,14 +85,45 @@ class ArtifactRead(WireModel):
     length: Annotated[int, Field(ge=0, le=ARTIFACT_READ_MAX_BYTES)] | None = None
 
 
-Args = ExecArgv | ArtifactWrite | ArtifactRead | BrowserAction
+class ArtifactUpload(WireModel):
+    """The content is the body of a request to the upload route."""
+
+    path: RelativePath
+    size_bytes: int = Field(ge=0, le=TIB)
+    sha256: Digest
+
+
+class ArtifactDownload(WireModel):
+    """The result gives the size and the hash; the same dispatch then gets the content from the download route."""
+
+    path: RelativePath
+
+
+class ArtifactList(WireModel):
+    """The files whose paths begin with `prefix` and sort after `after`, by their UTF-8 bytes."""
+
+    prefix: Annotated[Argument, Field(max_length=PATH_MAX_BYTES)] = ""
+    after: RelativePath | None = None
+    limit: int = Field(default=1000, ge=1, le=5000)
+
+
+class RunClose(WireModel):
+    """Deletes the run's files and kept results."""
+
+
+ArtifactArgs = ArtifactWrite | ArtifactRead | ArtifactUpload | ArtifactDownload
+Args = ExecArgv | BrowserAction | ArtifactArgs | ArtifactList | RunClose
 
 #: Every handler that exists, with its arguments.
 HANDLER_ARGS: dict[str, type[Args]] = {
+    "artifact_download": ArtifactDownload,
+    "artifact_list": ArtifactList,
     "artifact_read": ArtifactRead,
+    "artifact_upload": ArtifactUpload,
     "artifact_write": ArtifactWrite,
     "browser_action": BrowserAction,
     "exec_argv": ExecArgv,
+    "run_close": RunClose,
 }
 
 

@@ -56,6 +56,11 @@ class Runtime(WireModel):
     #: Takes the place of the manifest's, whole.
     egress: EgressPolicy | None = None
 
+    def places(self, programs: list[str]) -> set[str]:
+        """Everywhere that these names may be found."""
+        bare = {f"{folder}/{name}" for name in programs if "/" not in name for folder in self.path}
+        return bare | {name for name in programs if "/" in name}
+
 
 class OperationEntry(WireModel):
     handler: Id
@@ -76,6 +81,7 @@ class WorkspacePolicy(WireModel):
 class StorePolicy(WireModel):
     max_bytes: DiskBytes = 1024 * MIB
     max_entries: int = Field(default=100_000, ge=1, le=1_000_000)
+    results_max_bytes: int = Field(default=256 * MIB, ge=MIB, le=TIB)
     ttl_seconds: int = Field(default=86_400, ge=1, le=366 * 86_400)
 
 

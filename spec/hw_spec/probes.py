@@ -30,15 +30,29 @@ class LimitRecord(WireModel):
     observed: str
 
 
+class WorkloadRecord(WireModel):
+    """An ordinary program, which must simply work."""
+
+    id: str
+    #: `not_offered`: it needs a tool that this host gives to no sandbox.
+    outcome: Literal["passed", "failed", "not_offered"]
+    observed: str
+    evidence: dict[str, Any] | None
+
+
 class BatteryRecord(WireModel):
     battery_version: Version1
     target: Target
     probes: list[ProbeRecord]
     limits: list[LimitRecord]
+    workloads: list[WorkloadRecord]
+    #: How many sandboxes came from the supervisor's pool meanwhile. Null if it does not say.
+    pool_hits: int | None
 
     @property
     def failed(self) -> bool:
-        return any(probe.outcome in ("escaped", "broken") for probe in self.probes)
+        outcomes = {*(probe.outcome for probe in self.probes), *(workload.outcome for workload in self.workloads)}
+        return bool(outcomes & {"escaped", "broken", "failed"})
 
 
 class KnockoutRecord(WireModel):

@@ -62,3 +62,7 @@ class Reason(StrEnum):
     HOST_DISK_FULL = "host_disk_full"
     CLEANUP_FAILED = "cleanup_failed"
     INTERNAL_ERROR = "internal_error"
+
+    # The dispatch was sent before, and is not run again.
+    INTERRUPTED = "interrupted"
+    RESULT_EXPIRED = "result_expired"

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Strict
 
 from hw_spec.dispatch import Network, OperationIds
+from hw_spec.dsse import Envelope
 from hw_spec.egress import EgressReport, ProxyEvidence
 from hw_spec.hashing import Digest
 from hw_spec.limits import AppliedLimits
@@ -122,7 +123,9 @@ class Result(OperationIds):
     landlock: Landlock
     cleanup: Cleanup
     cleanup_retry: CleanupRetry | None
-    receipt: dict[str, Any] | None
+    #: The ADR-022 whose cosign opened production. Null in the other modes.
+    adr_hash: Digest | None
+    receipt: Envelope
 
     @property
     def stdout_bytes(self) -> bytes:

@@ -11,8 +11,18 @@ from hw_spec.wire import WireModel
 
 OPS_ROUTE = "/v1/sandbox/ops"
 CANCEL_ROUTE = "/v1/sandbox/ops/cancel"
+UPLOAD_ROUTE = "/v1/sandbox/ops/upload"
+DOWNLOAD_ROUTE = "/v1/sandbox/ops/download"
 HEALTH_ROUTE = "/health"
+METRICS_ROUTE = "/metrics"
+OPENAPI_ROUTE = "/openapi.json"
+#: Followed by the name of a file in the package's `schema` folder.
+SCHEMAS_ROUTE = "/schemas/"
 RUN_HEADER = "X-Humanwork-Run"
+#: Carries an upload's dispatch, as base64.
+DISPATCH_HEADER = "X-Humanwork-Dispatch"
+#: Accept this from the operations route to get `stdout` and `stderr` events, and then a `result` or a `problem`.
+EVENT_STREAM = "text/event-stream"
 
 
 class Health(WireModel):
@@ -23,12 +33,22 @@ class Health(WireModel):
     cutover: Literal["GO", "NO_GO"]
     blockers: list[str]
     cleanups_pending: int = 0
+    #: The public key of the receipts. The worker could lie about it: pin the one that `hw-supervisor key` prints.
+    receipt_key: str | None = None
 
 
 class CancelAnswer(WireModel):
     """`cancelled` is false when no such operation was running."""
 
     cancelled: bool
+    #: Its dispatch has not arrived. If it does, it is answered `cancelled` and does not run.
+    barred: bool = False
+
+
+class LiveOutput(WireModel):
+    """The data of a `stdout` or `stderr` event. Nothing vouches for it until the result does."""
+
+    base64: str
 
 
 class FieldProblem(WireModel):
@@ -61,8 +81,29 @@ class Verb(IntEnum):
     DISPATCH = 1
     CANCEL = 2
     HEALTH = 3
+    #: A dispatch whose output is wanted as it comes.
+    FOLLOW = 4
+    UPLOAD = 5
+    DOWNLOAD = 6
+    METRICS = 7
+    STATUS = 8
 
 
-#: Heads each message on the supervisor's socket: a verb (or, in the answer, an HTTP status) and the
-#: length of the JSON that follows. A connection carries one request, and closing it is a hang-up.
+#: Added to a verb by a worker that drains: answer a dispatch that is known, and start none.
+KNOWN_ONLY = 0x100
+
+
+class Interim(IntEnum):
+    """What the supervisor may say in place of an HTTP status."""
+
+    #: Send the upload's bytes.
+    CONTINUE = 100
+    STDOUT = 101
+    STDERR = 102
+    #: Its body is a decimal count, and so many bytes follow it. They end the answer.
+    CONTENT = 103
+
+
+#: Heads each message on the supervisor's socket: a verb (or, in the answer, an HTTP status) and the length of
+#: the body that follows. A connection carries one request at a time, and closing it is a hang-up.
 FRAME = struct.Struct("!HI")

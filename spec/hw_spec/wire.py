@@ -4,7 +4,9 @@ import itertools
 import json
 import re
 import tomllib
+import types
 import typing
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
@@ -87,32 +89,35 @@ def check_value_count(data: bytes, limit: int, source: str | None = None) -> Non
         raise refuse("", f"has more than {limit} strings, commas and brackets; send bulk data as a file", source)
 
 
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        repeated = next(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
+        raise refuse(_field(repeated), "this key appears twice; send it once")
+    return found
+
+
+def _not_a_number(word: str) -> None:
+    raise ValueError(f"{word} is not a JSON number")
+
+
+_STRICT_JSON = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_not_a_number)
+
+
 def load_json(data: bytes, source: str | None = None) -> Any:
     """Parses JSON, refusing what two parsers could read differently."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in found:
-                raise refuse(_field(key), "this key appears twice; send it once", source)
-            found[key] = value
-        return found
-
-    def not_a_number(word: str) -> None:
-        raise ValueError(f"{word} is not a JSON number")
-
     text = _decode(data, source)
     try:
-        return json.loads(text, object_pairs_hook=unique, parse_constant=not_a_number)
-    except InputError:
-        raise
+        return _STRICT_JSON.decode(text)
+    except InputError as error:
+        raise InputError(*error.faults, source=source) from None
     except (ValueError, RecursionError) as error:
         raise refuse("", f"not valid JSON: {error}", source) from None
 
 
 def _decode(data: bytes, source: str | None) -> str:
     try:
-        return data.decode("utf-8-sig")
+        return data.decode().removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         raise refuse("", f"byte {error.start} is not UTF-8; encode the text as UTF-8", source) from None
 
@@ -138,7 +143,9 @@ def _explain(root: type[WireModel], detail: ErrorDetails) -> Iterator[Fault]:
         yield Fault(_field(*location), detail["msg"].removeprefix("Input "))
 
 
-def _unknown(model: type[WireModel], name: str) -> str:
+def _unknown(model: type[WireModel] | None, name: str) -> str:
+    if model is None:
+        return "unknown field; remove it"
     names = [field.alias or key for key, field in model.model_fields.items()]
     if name in model.refused_names:
         return model.refused_names[name]
@@ -147,13 +154,21 @@ def _unknown(model: type[WireModel], name: str) -> str:
     return f"unknown field; {suggest(name, names)}"
 
 
-def _model_at(model: type[WireModel], location: tuple[str | int, ...]) -> type[WireModel]:
-    """The model that validates the object at `location`."""
+def _model_at(kind: Any, location: tuple[str | int, ...]) -> type[WireModel] | None:
+    """The model that validates the object at `location` within a `kind`, if that can be told."""
+    origin, members = typing.get_origin(kind), [each for each in typing.get_args(kind) if each is not types.NoneType]
+    if origin in (list, dict):
+        return _model_at(members[-1], location[1:])
+    if origin in (typing.Union, types.UnionType) and len(members) > 1:
+        # Here the location has a tag, which names the member that was tried.
+        tagged = (each for each in members if (getattr(each, "__name__", None),) == location[:1])
+        return _model_at(next(tagged, None), location[1:])
+    if members:
+        return _model_at(members[0], location)
+    if not (isinstance(kind, type) and issubclass(kind, WireModel)):
+        return None
     if not location:
-        return model
-    kind: Any = next(f.annotation for f in model.model_fields.values() if f.alias == location[0])
-    rest = location[1:]
-    while not (isinstance(kind, type) and issubclass(kind, WireModel)):
-        container = typing.get_origin(kind) in (list, dict)
-        kind, rest = typing.get_args(kind)[-1 if container else 0], rest[container:]
-    return _model_at(kind, rest)
+        return kind
+    return _model_at(
+        next((f.annotation for f in kind.model_fields.values() if f.alias == location[0]), None), location[1:]
+    )

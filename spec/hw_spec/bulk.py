@@ -1,0 +1,70 @@
+"""Finds faults in long lists and crowded objects one at a time, because pydantic would collect them all."""
+
+import functools
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from hw_spec.rules import Location
+from hw_spec.wire import WireModel
+
+#: So many items, or unknown keys, are left to the model.
+_FEW = 8
+
+
+def bulk_faults(model: type[WireModel], value: object, location: Location = ()) -> Iterator[ErrorDetails]:
+    """Lazy. If there is none, validating `value` can find only a small number of faults."""
+    if not isinstance(value, dict):
+        return
+    names, nested = _layout(model)
+    if len(value) > len(names) + _FEW:
+        for name in value:
+            if name not in names:
+                yield {"type": "extra_forbidden", "loc": (*location, name), "msg": "", "input": None}
+    for name, kind, is_list in nested:
+        if not (inner := value.get(name)):
+            continue
+        if not is_list:
+            yield from bulk_faults(kind, inner, (*location, name))
+        elif isinstance(inner, list):
+            yield from _item_faults(kind, inner, (*location, name))
+
+
+def _item_faults(kind: Any, items: list[object], location: Location) -> Iterator[ErrorDetails]:
+    is_model = _is_model(kind)
+    for index, item in enumerate(items):
+        is_sound = True
+        for fault in bulk_faults(kind, item, (*location, index)) if is_model else ():
+            is_sound = False
+            yield fault
+        if is_sound and len(items) > _FEW:
+            try:
+                _adapter(kind).validate_python(item, strict=True, by_alias=True, by_name=False)
+            except ValidationError as error:
+                for fault in error.errors(include_url=False, include_input=False):
+                    yield {**fault, "loc": (*location, index, *fault["loc"])}
+
+
+@functools.cache
+def _layout(model: type[WireModel]) -> tuple[frozenset[str], list[tuple[str, Any, bool]]]:
+    """Its fields' names; and of each list or model in it the name, the type inside, and whether it is a list."""
+    nested = []
+    for field in model.model_fields.values():
+        if typing.get_origin(field.annotation) is list:
+            nested.append((str(field.alias), typing.get_args(field.annotation)[0], True))
+        else:
+            kinds = (field.annotation, *typing.get_args(field.annotation))
+            nested += [(str(field.alias), kind, False) for kind in kinds if _is_model(kind)]
+    return frozenset(str(field.alias) for field in model.model_fields.values()), nested
+
+
+def _is_model(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, WireModel)
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)

@@ -1,0 +1,53 @@
+"""What an API demands of a result before it believes it."""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Self
+
+from pydantic import Field
+
+from hw_spec.adr import shipped_adr_hash
+from hw_spec.dispatch import Network
+from hw_spec.dsse import PublicKey
+from hw_spec.hashing import Digest
+from hw_spec.limits import LimitOverrides
+from hw_spec.result import Mode
+from hw_spec.wire import Version1, WireModel, read_file
+
+_Pinned = Annotated[list[Digest], Field(min_length=1)] | None
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+class Pins(WireModel):
+    """The values that each of these fields of a result may have. A field that is left out may have any."""
+
+    supervisor_build_id: _Pinned = None
+    bwrap_hash: _Pinned = None
+    capability_shell_hash: _Pinned = None
+    operation_manifest_hash: _Pinned = None
+    sandbox_profile_hash: _Pinned = None
+    seccomp_profile_hash: _Pinned = None
+
+
+class Policy(WireModel):
+    """Results of one mode, signed by one of these keys. With no key it accepts nothing."""
+
+    refused_names: ClassVar[dict[str, str]] = {
+        field.alias or name: "put it in the table pins, as a list" for name, field in Pins.model_fields.items()
+    }
+
+    policy_version: Version1
+    mode: Mode = "production"
+    trusted_keys: list[PublicKey] = Field(default_factory=list, max_length=4096)
+    #: The ADR-022 that must have opened production. The other modes have none.
+    adr_hash: Digest = Field(default_factory=shipped_adr_hash)
+    pins: Pins = Field(default_factory=Pins)
+    ceilings: LimitOverrides = Field(default_factory=LimitOverrides)
+    networks: Annotated[list[Network], Field(min_length=1)] | None = None
+    require_landlock: bool = False
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Reads JSON if the name or an opening brace says so, and else TOML."""
+        data = read_file(path)
+        is_json = path.suffix == ".json" or data.removeprefix(_BYTE_ORDER_MARK).lstrip().startswith(b"{")
+        return cls.from_json(data, str(path)) if is_json else cls.from_toml(data, str(path))
