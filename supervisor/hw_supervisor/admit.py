@@ -1,50 +1,87 @@
 """Step 1: a dispatch and the manifest become a policy, or a denial. Pure."""
 
 from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 from hw_spec.browser import BrowserAction
-from hw_spec.dispatch import HANDLER_ARGS, Args, Dispatch, ExecArgv, Network
+from hw_spec.dispatch import HANDLER_ARGS, Args, ArtifactUpload, Dispatch, ExecArgv, Network
 from hw_spec.egress import EgressPolicy
 from hw_spec.errors import InputError
 from hw_spec.limits import LimitOverrides, Limits
-from hw_spec.manifest import Manifest, OperationEntry, Runtime, WorkspacePolicy
+from hw_spec.manifest import Manifest, OperationEntry, Runtime
 from hw_spec.names import is_shell
 from hw_spec.reasons import Reason
 from hw_spec.text import quoted, suggest
 from hw_supervisor.endings import Ending
+from hw_supervisor.workspace import Caps
 
 
-@dataclass(frozen=True)
-class Policy:
-    args: Args
-    #: None for a handler that executes nothing.
-    runtime: str | None
-    #: The absolute paths that may be launched.
-    allowlist: tuple[str, ...]
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """The part of a policy that the arguments do not decide. Most dispatches share one, so it is worked out once."""
+
+    #: Both None for a handler that executes nothing.
+    runtime_name: str | None
+    runtime: Runtime | None
+    #: What argv[0] may be, as the manifest or the dispatch spells it, and as absolute paths.
+    programs: list[str]
+    allowlist: frozenset[str]
     network: Network
     egress: EgressPolicy
-    limits: Limits
-    workspace: WorkspacePolicy
+    caps: Caps
     reads_store: bool
     writes_store: bool
 
 
-def admit(dispatch: Dispatch, manifest: Manifest) -> Policy:
-    entry = _entry(dispatch.op, manifest)
-    args = _args(dispatch, entry)
-    name = dispatch.runtime or entry.runtime or manifest.default_runtime
+class Policy(NamedTuple):
+    args: Args
+    terms: Terms
+
+
+class Admitter:
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._terms = lru_cache(maxsize=128)(partial(_terms, manifest))
+
+    def admit(self, dispatch: Dispatch) -> Policy:
+        args = _args(dispatch, _entry(dispatch.op, self._manifest))
+        argv, narrowed = argv_of(args), dispatch.executable_allowlist
+        allowed = None if narrowed is None else tuple(narrowed)
+        terms = self._terms(dispatch.op, bool(argv), dispatch.runtime, dispatch.network, dispatch.limits, allowed)
+        if terms.runtime and terms.allowlist.isdisjoint(terms.runtime.places(argv[:1])):
+            raise Ending(Reason.EXECUTABLE_NOT_ALLOWED, _not_allowed(argv[0], terms.programs))
+        most = terms.caps.limits.workspace_output_max_bytes
+        if isinstance(args, ArtifactUpload) and args.size_bytes > most:
+            advice = f"one file may have {most} bytes; split it, or raise limits.workspaceOutputMaxBytes"
+            raise Ending(Reason.LIMIT_ABOVE_CEILING, f"args.sizeBytes: {advice}.")
+        return Policy(args, terms)
+
+
+def _terms(
+    manifest: Manifest,
+    op: str,
+    executes: bool,
+    runtime_name: str | None,
+    network: Network | None,
+    limits: LimitOverrides | None,
+    narrowed: tuple[str, ...] | None,
+) -> Terms:
+    entry = manifest.operations[op]
+    name = runtime_name or entry.runtime or manifest.default_runtime
     if name not in manifest.runtimes:
         advice = suggest(name, manifest.runtimes)
         raise Ending(Reason.UNKNOWN_RUNTIME, f"runtime: there is no {quoted(name)}; {advice}")
-    runtime = manifest.runtimes[name] if argv_of(args) else None
-    return Policy(
-        args=args,
-        runtime=name if runtime else None,
-        allowlist=_allowlist(dispatch, args, runtime),
-        network=_network(dispatch, manifest, entry),
+    runtime = manifest.runtimes[name] if executes else None
+    programs, allowlist = _allowlist(runtime, narrowed)
+    return Terms(
+        runtime_name=name if runtime else None,
+        runtime=runtime,
+        programs=programs,
+        allowlist=frozenset(allowlist),
+        network=_network(op, network or entry.networks[0], entry),
         egress=(runtime and runtime.egress) or manifest.egress,
-        limits=_limits(dispatch.limits or LimitOverrides(), manifest, runtime),
-        workspace=manifest.workspace,
+        caps=Caps(_limits(limits or LimitOverrides(), manifest, runtime), manifest.workspace),
         reads_store=entry.workspace != "write",
         writes_store=entry.workspace != "read",
     )
@@ -83,11 +120,10 @@ def _args(dispatch: Dispatch, entry: OperationEntry) -> Args:
         raise Ending(Reason.INVALID_ARGS, str(error)) from None
 
 
-def _network(dispatch: Dispatch, manifest: Manifest, entry: OperationEntry) -> Network:
-    network = requested_network(dispatch, manifest)
+def _network(op: str, network: Network, entry: OperationEntry) -> Network:
     if network not in entry.networks:
         advice = suggest("", entry.networks)
-        raise Ending(Reason.NETWORK_NOT_ALLOWED, f"network: {dispatch.op} may not use {network!r}; {advice}")
+        raise Ending(Reason.NETWORK_NOT_ALLOWED, f"network: {op} may not use {network!r}; {advice}")
     return network
 
 
@@ -101,28 +137,24 @@ def _limits(asked: LimitOverrides, manifest: Manifest, runtime: Runtime | None) 
     return limits.model_copy(update={p: min(getattr(limits, p), limits.workspace_max_bytes) for p in parts})
 
 
-def _places(programs: list[str], path: list[str]) -> set[str]:
-    """Everywhere that these names may be found."""
-    bare = {f"{folder}/{name}" for name in programs if "/" not in name for folder in path}
-    return bare | {name for name in programs if "/" in name}
+def _allowlist(runtime: Runtime | None, narrowed: tuple[str, ...] | None) -> tuple[list[str], set[str]]:
+    programs = runtime.programs if runtime else []
 
+    def places(names: list[str]) -> set[str]:
+        return runtime.places(names) if runtime else set()
 
-def _allowlist(dispatch: Dispatch, args: Args, runtime: Runtime | None) -> tuple[str, ...]:
-    programs, path = (runtime.programs, runtime.path) if runtime else ([], [])
-    allowed = _places(programs, path)
-    if (narrowed := dispatch.executable_allowlist) is not None:
+    allowed = places(programs)
+    if narrowed is not None:
         for program in narrowed:
-            if not _places([program], path) & allowed:
+            if not places([program]) & allowed:
                 raise Ending(
                     Reason.ALLOWLIST_WIDENED,
                     f"executableAllowlist: it can only narrow the manifest's list, which lacks "
                     f"{quoted(program)}; {suggest(program, programs)}",
                 )
-        programs = narrowed
-        allowed &= _places(narrowed, path)
-    if (argv := argv_of(args)) and not _places(argv[:1], path) & allowed:
-        raise Ending(Reason.EXECUTABLE_NOT_ALLOWED, _not_allowed(argv[0], programs))
-    return tuple(sorted(allowed))
+        programs = list(narrowed)
+        allowed &= places(programs)
+    return programs, allowed
 
 
 def _not_allowed(program: str, programs: list[str]) -> str:

@@ -1,6 +1,5 @@
 """The `hw-supervisor` command."""
 
-import asyncio
 import contextlib
 import json
 import logging
@@ -16,10 +15,13 @@ import hw_spec
 from hw_spec.config import DEFAULT_CONFIG, Config, SupervisorConfig
 from hw_spec.dispatch import REQUEST_MAX_BYTES, Dispatch
 from hw_spec.errors import InputError, refuse
-from hw_spec.result import Mode, Result
+from hw_spec.logs import start_logging
+from hw_spec.result import Mode
 from hw_spec.text import inert
-from hw_supervisor import daemon, manifests
+from hw_supervisor import daemon, manifests, signing, status
+from hw_supervisor.endings import Refusal
 from hw_supervisor.host import doctor as checks
+from hw_supervisor.record import Record
 from hw_supervisor.supervisor import Supervisor
 
 app = App(name="hw-supervisor", version=hw_spec.__version__, default_parameter=Parameter(negative=()))
@@ -39,14 +41,13 @@ def _load(path: Path | None, mode: Mode | None = None) -> Config:
 
 @app.command
 def serve(*, config: Path = DEFAULT_CONFIG, stop_with_stdin: Annotated[bool, Parameter(show=False)] = False) -> int:
-    """Run the daemon until SIGTERM.
+    """Run the daemon. SIGHUP reloads the manifest, and SIGTERM drains.
 
-    Parameters
-    ----------
-    config: The configuration file. HUMANWORK_SANDBOX_ROOT overrides its sandbox root.
+    Args:
+        config: The configuration file. HUMANWORK_SANDBOX_ROOT overrides its sandbox root.
     """
-    logging.basicConfig(level=logging.INFO, format="hw-supervisor: %(message)s")
-    asyncio.run(daemon.serve(_load(config), stop_with_stdin))
+    start_logging("hw-supervisor")
+    daemon.serve(_load(config), stop_with_stdin)
     return 0
 
 
@@ -59,11 +60,10 @@ def doctor(
 ) -> int:
     """Check this host for each mode, and say how to fix what is missing. Exit 1 if the mode is blocked.
 
-    Parameters
-    ----------
-    config: The configuration file. By default /etc/humanwork-sandbox/config.toml, if there is one.
-    mode: The mode that decides the exit status. By default the configured one, or development.
-    as_json: Print JSON.
+    Args:
+        config: The configuration file. By default /etc/humanwork-sandbox/config.toml, if there is one.
+        mode: The mode that decides the exit status. By default the configured one, or development.
+        as_json: Print JSON.
     """
     logging.disable()
     settings = _load(config, mode).supervisor
@@ -77,11 +77,34 @@ def doctor(
 def manifest(*, mode: Mode = "production") -> int:
     """Print the shipped manifest, as the start of your own.
 
-    Parameters
-    ----------
-    mode: The development manifest adds the toolbox runtime.
+    Args:
+        mode: The development manifest adds the toolbox runtime.
     """
     sys.stdout.buffer.write(manifests.shipped(mode))
+    return 0
+
+
+@app.command
+def key(*, config: Path = DEFAULT_CONFIG) -> int:
+    """Print the public key of this host's receipts, for the trustedKeys of an API's policy.
+
+    Args:
+        config: The configuration file.
+    """
+    print(signing.read_key(_load(config).supervisor).public)
+    return 0
+
+
+@app.command(name="status")
+def show_status(*, config: Path = DEFAULT_CONFIG, as_json: Annotated[bool, Parameter("--json")] = False) -> int:
+    """List the operations in flight, and what each holds.
+
+    Args:
+        config: The configuration file.
+        as_json: Print JSON.
+    """
+    answer = status.ask(_load(config).socket)
+    print(json.dumps(answer, indent=2) if as_json else status.as_text(answer))
     return 0
 
 
@@ -89,10 +112,9 @@ def manifest(*, mode: Mode = "production") -> int:
 def smoke(*, run_json: bool = False, config: Path | None = None) -> int:
     """Runs each operation in a fresh, supervised bubblewrap sandbox.
 
-    Parameters
-    ----------
-    run_json: For smoke tests only. Run the dispatch on stdin and print its result. Production refuses it.
-    config: The configuration for --run-json. Without it, development mode in a temporary root.
+    Args:
+        run_json: For smoke tests only. Run the dispatch on stdin and print its result. Production refuses it.
+        config: The configuration for --run-json. Without it, development mode in a temporary root.
     """
     if not run_json:
         app.help_print()
@@ -105,17 +127,25 @@ def smoke(*, run_json: bool = False, config: Path | None = None) -> int:
         raise refuse("", f"a dispatch may have at most {REQUEST_MAX_BYTES} bytes", "stdin")
     dispatch, dispatch_hash = Dispatch.with_hash(data, "stdin")
 
-    async def run(settings: SupervisorConfig) -> Result:
-        async with Supervisor(settings) as supervisor:
-            return await supervisor.registry.submit(dispatch, dispatch_hash)
-
     with contextlib.ExitStack() as stack:
+        changes: dict[str, object] = {"pool_size": 0}
         if not config:
             root = os.environ.get("HUMANWORK_SANDBOX_ROOT") or stack.enter_context(tempfile.TemporaryDirectory())
-            settings = settings.model_copy(update={"root": os.path.abspath(root)})
-        result = asyncio.run(run(settings))
-    print(json.dumps(result.to_wire()))
-    return 0 if result.status == "ok" else 1
+            changes["root"] = os.path.abspath(root)
+        results: list[bytes] = []
+        with Supervisor(settings.model_copy(update=changes)) as supervisor:
+            try:
+                supervisor.registry.submit(Record(dispatch, dispatch_hash), _Terminal(), results.append)
+            except Refusal as refusal:
+                raise refuse("", str(refusal), "stdin") from None
+    result = json.loads(results[0])
+    print(json.dumps(result))
+    return 0 if result["status"] == "ok" else 1
+
+
+class _Terminal:
+    def is_gone(self) -> bool:
+        return False
 
 
 def main() -> None:

@@ -1,97 +1,90 @@
-"""Serves a supervisor on a Unix socket that only the worker's user may use."""
+"""Serves a supervisor on a Unix socket that only the worker's user may use, and obeys signals."""
 
-import asyncio
 import contextlib
+import gc
 import logging
 import os
+import select
 import signal
 import socket
 import struct
+import sys
+import threading
+import time
 from pathlib import Path
 
-from hw_spec.config import REQUEST_CEILING_BYTES, Config
-from hw_spec.dispatch import Dispatch, OperationIds
-from hw_spec.errors import InputError, refuse
-from hw_spec.service import FRAME, CancelAnswer, Problem, Verb
-from hw_spec.wire import WireModel
+from hw_spec.config import Config
+from hw_spec.errors import refuse
+from hw_spec.service import Problem
 from hw_supervisor import linux
-from hw_supervisor.registry import Refusal
+from hw_supervisor.line import Line
+from hw_supervisor.requests import Requests
 from hw_supervisor.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
 _CREDENTIALS = struct.Struct("iII")
-_REQUEST_SECONDS = 30
-_PARSE_INLINE_BYTES = 8192
+#: Connections beyond those that run and queue: callers that join, follow, cancel or download.
+_SPARE_CONNECTIONS = 1024
+_LAST_ANSWERS_SECONDS = 5
+_BUSY = Problem.of(429, "This worker has too many requests open. Nothing ran; send it again shortly.")
 
 
-class Daemon:
-    def __init__(self, supervisor: Supervisor, worker_uid: int) -> None:
-        self._supervisor = supervisor
+class Door:
+    """Gives each connection a thread."""
+
+    def __init__(self, listener: socket.socket, requests: Requests, worker_uid: int, most: int) -> None:
+        self._listener = listener
+        self._requests = requests
         self._worker_uid = worker_uid
-        self.connections: set[asyncio.Task[object]] = set()
+        self._room = threading.Semaphore(most)
+        threading.Thread(target=self._accept, name="door", daemon=True).start()
 
-    async def connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.current_task()
-        assert task
-        self.connections.add(task)
+    def _accept(self) -> None:
+        while True:
+            try:
+                self._let_in(self._listener.accept()[0])
+            except (OSError, RuntimeError):  # out of descriptors or threads, or closed
+                if self._listener.fileno() < 0:
+                    return
+                time.sleep(0.05)
+
+    def _let_in(self, peer: socket.socket) -> None:
+        with contextlib.ExitStack() as refused:
+            refused.enter_context(peer)
+            uid = _CREDENTIALS.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[1]
+            if uid not in (self._worker_uid, 0, os.geteuid()):
+                log.warning("refused a connection from uid %d; the worker is uid %d", uid, self._worker_uid)
+            elif not self._room.acquire(blocking=False):
+                Line(peer).send(_BUSY.status, _BUSY.to_json())
+            else:
+                refused.callback(self._room.release)
+                threading.Thread(target=self._serve, args=(peer, uid), daemon=True).start()
+                refused.pop_all()
+
+    def _serve(self, peer: socket.socket, uid: int) -> None:
         try:
-            with contextlib.suppress(ConnectionError, asyncio.IncompleteReadError, TimeoutError):
-                await self._converse(reader, writer)
+            with peer:
+                self._requests.serve(Line(peer), uid == self._worker_uid)
         finally:
-            writer.close()
-            self.connections.discard(task)
-
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        if (uid := _CREDENTIALS.unpack(peer)[1]) != self._worker_uid:
-            log.warning("refused a connection from uid %d; the worker is uid %d", uid, self._worker_uid)
-            return
-        async with asyncio.timeout(_REQUEST_SECONDS):
-            verb, length = FRAME.unpack(await reader.readexactly(FRAME.size))
-            if length > REQUEST_CEILING_BYTES:
-                return
-            body = await reader.readexactly(length)
-        answering = asyncio.create_task(self._answer(verb, body))
-        hang_up = asyncio.create_task(_closed(reader))
-        await asyncio.wait((answering, hang_up), return_when=asyncio.FIRST_COMPLETED)
-        hang_up.cancel()
-        if not answering.cancel():
-            status, answer = answering.result()
-            data = answer.to_json()
-            writer.write(FRAME.pack(status, len(data)) + data)
-            writer.close()
-            await writer.wait_closed()
-
-    async def _answer(self, verb: int, body: bytes) -> tuple[int, WireModel]:
-        """The worker has checked the body already, but the supervisor does not trust the worker."""
-        registry = self._supervisor.registry
-        try:
-            match verb:
-                case Verb.DISPATCH:
-                    return 200, await registry.submit(*await _parse(body))
-                case Verb.CANCEL:
-                    return 200, CancelAnswer(cancelled=await registry.cancel(OperationIds.from_json(body).key))
-                case Verb.HEALTH:
-                    health = self._supervisor.health()
-                    return 200 if health.ready else 503, health
-            raise Refusal(400, "The supervisor does not know this request. Run one release of both daemons.")
-        except InputError as error:
-            return 400, Problem.of_input(error)
-        except Refusal as refusal:
-            return refusal.status, Problem.of(refusal.status, str(refusal))
+            self._room.release()
 
 
-async def _parse(body: bytes) -> tuple[Dispatch, str]:
-    """Hashing a large dispatch takes long enough to hold up other operations."""
-    if len(body) > _PARSE_INLINE_BYTES:
-        return await asyncio.to_thread(Dispatch.with_hash, body)
-    return Dispatch.with_hash(body)
+class Signals:
+    """Hands the main thread each signal in turn. The end of stdin, if it is watched, is a SIGINT."""
 
+    def __init__(self, watch_stdin: bool) -> None:
+        self._read, write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(write, warn_on_full_buffer=False)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        self._watch = select.poll()
+        for fd in (self._read, 0) if watch_stdin else (self._read,):
+            self._watch.register(fd, select.POLLIN)
 
-async def _closed(reader: asyncio.StreamReader) -> None:
-    with contextlib.suppress(ConnectionError):
-        await reader.read(1)
+    def next(self, seconds: float | None = None) -> int | None:
+        ready = dict(self._watch.poll(None if seconds is None else seconds * 1000))
+        return signal.SIGINT if 0 in ready else os.read(self._read, 1)[0] if ready else None
 
 
 def _worker_uid(config: Config) -> int:
@@ -104,7 +97,7 @@ def _worker_uid(config: Config) -> int:
     return uid
 
 
-def _bind(path: Path, owner: int) -> socket.socket:
+def _listen(path: Path, owner: int) -> socket.socket:
     """Nobody can connect before `listen`, by which time the mode and the owner are set."""
     listener = socket.socket(socket.AF_UNIX)
     try:
@@ -114,6 +107,7 @@ def _bind(path: Path, owner: int) -> socket.socket:
         listener.bind(str(path))
         path.chmod(0o600)
         os.chown(path, owner, -1)
+        listener.listen(4096)
     except OSError as error:
         listener.close()
         raise refuse("socket", f"cannot make {path}: {error.strerror}; choose a folder that is yours") from None
@@ -126,24 +120,32 @@ def _notify_systemd(state: str) -> None:
             channel.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)
 
 
-async def serve(config: Config, stop_with_stdin: bool = False) -> None:
-    """Until SIGTERM or SIGINT. Operations that are running then are cancelled, with evidence."""
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stop.set)
-    if stop_with_stdin:
-        loop.add_reader(0, stop.set)
+def serve(config: Config, stop_with_stdin: bool = False) -> None:
+    """SIGHUP reloads the manifest, SIGTERM drains, and SIGINT cancels at once. Every operation gets its result."""
+    signals, settings = Signals(stop_with_stdin), config.supervisor
     path, worker_uid = Path(config.socket), _worker_uid(config)
-    secrets = tuple(filter(None, (config.socket, config.worker.token_file)))
-    async with Supervisor(config.supervisor, secrets) as supervisor:
-        daemon = Daemon(supervisor, worker_uid)
-        server = await asyncio.start_unix_server(daemon.connected, sock=_bind(path, worker_uid), backlog=4096)
-        log.info("serving in %s mode on %s", config.supervisor.mode, path)
+    secrets = config.socket, config.worker.token_file, config.worker.tls_key, settings.signing_key
+    linux.share_one_heap()
+    sys.setswitchinterval(0.001)  # a health check waits its turn behind every busy thread
+    with Supervisor(settings, tuple(filter(None, secrets))) as supervisor:
+        requests = Requests(supervisor)
+        gc.freeze()  # what exists now stays, and a collection that walked it would hold up an operation
+        most = settings.max_operations + settings.max_queued + _SPARE_CONNECTIONS
+        Door(_listen(path, worker_uid), requests, worker_uid, most)
+        log.info("serving in %s mode on %s", settings.mode, path)
         _notify_systemd("READY=1")
-        await stop.wait()
-        loop.remove_reader(0)
+        while (number := signals.next()) == signal.SIGHUP:
+            supervisor.reload()
         _notify_systemd("STOPPING=1")
-        server.close()
+        supervisor.begin_drain()
+        log.info("draining")
+        deadline = time.monotonic() + settings.drain_seconds
+        while number != signal.SIGINT and time.monotonic() < deadline:
+            if not supervisor.registry.in_flight() and not requests.answering:
+                break
+            number = signals.next(0.02)
+        supervisor.registry.close()
         path.unlink(missing_ok=True)
-    if daemon.connections:
-        await asyncio.wait(daemon.connections, timeout=5)
+        deadline = time.monotonic() + _LAST_ANSWERS_SECONDS
+        while requests.answering and time.monotonic() < deadline:
+            time.sleep(0.01)

@@ -37,3 +37,20 @@ def disk_full() -> Ending:
         Reason.HOST_DISK_FULL,
         "The disk that holds the sandbox root is full. Try another worker; this one's operator must free space.",
     )
+
+
+def cancelled(cause: str) -> Ending:
+    message = f"The supervisor cancelled the operation because {cause}. If it is still wanted, use a new opId."
+    return Ending(Reason.CANCELLED, message)
+
+
+class Refusal(Exception):
+    """A request that gets an HTTP problem and no result. Nothing has run, so it can be sent again."""
+
+    def __init__(self, status: int, detail: str) -> None:
+        super().__init__(detail)
+        self.status = status
+
+
+def draining() -> Refusal:
+    return Refusal(503, "This worker is shutting down, and nothing ran. Send the dispatch again shortly.")

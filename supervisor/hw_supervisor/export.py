@@ -1,6 +1,6 @@
 """Copies what an operation left in output and logs into its run's store."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -30,7 +30,7 @@ class Export:
         if len(self.skipped) < _SKIPPED_LISTED:
             self.skipped.append(SkippedOutput.from_wire({"path": inert(path[:256]), "reason": reason}))
 
-    def run(self, slot: Slot, store: RunStore, caps: Caps) -> None:
+    def run(self, slot: Slot, store: RunStore, caps: Caps, before_commit: Callable[[], None]) -> None:
         """Call it only after the last process is gone. A tree that passes a cap is left out whole."""
         new: dict[str, Stored] = {}
         passed = None
@@ -41,6 +41,8 @@ class Export:
                         self._add(self._read(slot, store, tree, caps), new, store)
                 except Ending as ending:
                     passed = passed or ending
+            if new:
+                before_commit()
         except BaseException:
             store.discard(new.values())
             raise
@@ -72,7 +74,7 @@ class Export:
                     elif record.kind == workspace.FOLDER:
                         files[f"{path}/"] = EMPTY_FOLDER
                     else:
-                        files[path] = store.write_blob(content, record.kind == workspace.EXECUTABLE)
+                        files[path] = store.write_blob(content, record.size, record.kind == workspace.EXECUTABLE)
         except BaseException:
             store.discard(files.values())
             raise

@@ -1,9 +1,13 @@
 """Step 3: everything that one operation holds, and giving it back in the only safe order."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
+from typing import Any
 
 from hw_spec.dispatch import OperationKey
 from hw_spec.result import Cleanup
+from hw_supervisor.catalog import Catalog
+from hw_supervisor.host.bwrap import Bwrap
 from hw_supervisor.network.path import ProxyPath
 from hw_supervisor.parts import Parts
 from hw_supervisor.plan import Shape
@@ -18,25 +22,44 @@ class Holdings:
 
     parts: Parts
     name: str
+    catalog: Catalog
+    bwrap: Bwrap | None = None
     uid: int | None = None
     slot: Slot | None = None
     disk: DiskLease | None = None
     compute: ComputeLease | None = None
     sandbox: Sandbox | None = None
     path: ProxyPath | None = None
+    shape: Shape | None = None
+    born: float = field(default_factory=time.monotonic)
+    is_verified: bool = False
     cgroup_killed: bool = False
     #: Why the last `release` stopped short. None once everything is gone.
     failure: str | None = None
 
-    def acquire(self, key: OperationKey, shape: Shape) -> Slot:
-        parts = self.parts
+    def acquire(self, shape: Shape) -> Slot:
+        parts, self.shape = self.parts, shape
         self.uid = parts.uids.acquire()
-        self.slot = parts.slots.acquire(key, self.uid)
-        self.slot.furnish(parts.root.runtime, shape.etc_name)
+        self.slot = parts.slots.acquire(self.uid)
+        self.slot.furnish(self.catalog.etc / shape.etc_name, parts.root.runtime / "bin")
         self.disk = parts.disk.acquire(self.slot)
         self.slot.hand_over()
         self.compute = parts.compute.acquire(self.uid)
         return self.slot
+
+    def assign(self, key: OperationKey) -> None:
+        assert self.slot
+        self.parts.slots.assign(self.slot, key)
+
+    def describe(self) -> dict[str, Any]:
+        """For another thread, so each field is read once."""
+        slot, compute, sandbox = self.slot, self.compute, self.sandbox
+        return {
+            "uid": self.uid,
+            "pid": sandbox and sandbox.gate and sandbox.gate.pid,
+            "slot": slot and str(slot.path),
+            "cgroup": compute and compute.name,
+        }
 
     def release(self) -> Cleanup:
         """Safe to repeat. The uid goes last, so nobody gets it while it still owns anything."""
@@ -45,7 +68,7 @@ class Holdings:
             try:
                 step()
             except OSError as error:
-                failures.append(str(error))
+                failures.append(f"{step.__name__.removeprefix('_release_')}: {error.strerror or error}")  # no file name
         self.failure = "; ".join(failures) or None
         cleanup = Cleanup(
             process_tree_reaped=self.sandbox is None,

@@ -23,6 +23,11 @@ class Janitor:
     def pending(self) -> int:
         return len(self._retrying)
 
+    @property
+    def pool_is_clean(self) -> bool:
+        stuck = [held.slot for held in (*(held for held, _ in self._retrying), *self.abandoned)]
+        return all(slot.is_claimed for slot in stuck if slot)
+
     def adopt(self, held: Holdings) -> None:
         log.error("cleanup of %s failed, and will be retried: %r", held.name, held.failure)
         self._retrying.append((held, time.monotonic() + self._parts.config.cleanup_ttl_seconds))
@@ -44,12 +49,17 @@ class Janitor:
         parts = self._parts
         cgroups = dict(parts.compute.sweep())
         left = [
-            Holdings(parts, str(slot.path), slot.uid, slot, compute=cgroups.pop(slot.uid or 0, None))
+            Holdings(
+                parts, str(slot.path), parts.catalog, uid=slot.uid, slot=slot, compute=cgroups.pop(slot.uid or 0, None)
+            )
             for slot in parts.slots.sweep()
         ]
-        left += [Holdings(parts, f"the cgroup of uid {uid}", uid, compute=lease) for uid, lease in cgroups.items()]
+        left += [
+            Holdings(parts, f"the cgroup of uid {uid}", parts.catalog, uid=uid, compute=lease)
+            for uid, lease in cgroups.items()
+        ]
         for held in left:
-            log.warning("sweeping %s", held.name)
+            log.info("sweeping %s", held.name)
             if held.uid is not None:
                 parts.uids.reserve(held.uid)
         deadline = time.monotonic() + _SWEEP_PATIENCE_SECONDS
@@ -57,6 +67,7 @@ class Janitor:
             time.sleep(0.02)
         for held in left:
             self.adopt(held)
+        parts.slots.drop_husks()
         parts.disk.sweep(after_crash=True)
 
     def expire(self) -> None:

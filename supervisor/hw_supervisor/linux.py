@@ -16,6 +16,7 @@ _LANDLOCK_CREATE_RULESET = 444
 _SYNC_FILE_RANGE_WRITE = 2
 _MFD_CLOEXEC_AND_SEALABLE = 0b11
 _F_ADD_SEALS, _EVERY_SEAL = 1033, 0b1111
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 _CLONE_NEWNET = 0x40000000
 
 CAPABILITIES = {"CAP_CHOWN": 0, "CAP_SETGID": 6, "CAP_SETUID": 7, "CAP_NET_ADMIN": 12, "CAP_SYS_ADMIN": 21}
@@ -37,6 +38,38 @@ def syscall(number: int, *args: int | ctypes.Array[ctypes.c_char]) -> int:
 
 def memfd(name: str) -> int:
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC_AND_SEALABLE))
+
+
+def eventfd() -> int:
+    return _checked(_libc.eventfd(0, os.O_CLOEXEC | os.O_NONBLOCK))
+
+
+def share_one_heap() -> None:
+    """glibc gives threads heaps of their own, each of which keeps its peak. Under the GIL, one is no slower."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_ARENA_MAX, 1)
+        # Setting it keeps it from rising, so a large buffer goes back to the kernel when it is freed.
+        _libc.mallopt(_M_MMAP_THRESHOLD, 256 << 10)
+
+
+def make_folders(path: str) -> bool:
+    """Unlike `os.makedirs`, one system call where only the last is missing. False if it was there."""
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        return False
+    except FileNotFoundError:
+        make_folders(os.path.dirname(path))
+        return make_folders(path)
+    return True
+
+
+def flush(path: Path | str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
 
 
 def seal(fd: int) -> None:

@@ -1,96 +1,188 @@
-"""One operation, from dispatch to result."""
+"""One operation, from dispatch to signed result."""
 
-import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from hw_spec.dispatch import OperationKey
+from hw_spec.dispatch import ArtifactUpload, RunClose
 from hw_spec.reasons import Reason
-from hw_spec.result import Result
-from hw_supervisor import plan, run
-from hw_supervisor.admit import Policy, admit
-from hw_supervisor.attest import attest, noting_failure, settle
-from hw_supervisor.endings import Ending
+from hw_supervisor import plan, run, upload
+from hw_supervisor.admit import Policy
+from hw_supervisor.attest import attest, rehearse
+from hw_supervisor.capacity import Capacity
+from hw_supervisor.endings import Ending, Refusal
 from hw_supervisor.gate import Gate
 from hw_supervisor.hold import Holdings
 from hw_supervisor.host.readiness import Readiness
 from hw_supervisor.network.path import ProxyPath
+from hw_supervisor.parts import Parts
+from hw_supervisor.pool import Pool
 from hw_supervisor.record import Record
 from hw_supervisor.seccomp import Filter
+from hw_supervisor.settle import noting_failure, settle
+from hw_supervisor.store import budget
 from hw_supervisor.workspace import Caps
 
-#: No id begins with a dot, so no dispatch can name this slot.
-_TRIAL = OperationKey(".host", "trial", "sandbox")
+#: Up to this many files are linked into a waiting sandbox. Beyond it, a launch with the whole tree is quicker.
+_LINKED_MAX = 200
+#: After one of these, the host is tried again.
+_HOST_FAILURES = (Reason.LAUNCH_FAILED, Reason.SECCOMP_FAILED, Reason.LANDLOCK_FAILED)
+#: These depend on the moment or the worker, and nothing ran: sent again, the dispatch is judged again.
+_NOT_KEPT = (Reason.HOST_NOT_READY, Reason.RUN_STORE_LOST, Reason.SPECIALIST_MISMATCH, Reason.HOST_DISK_FULL)
 
 
-async def perform(held: Holdings, record: Record, readiness: Readiness) -> Result:
-    """Whatever touches a disk or waits for the kernel runs on a thread, so health stays quick."""
-    parts, policy = held.parts, None
-    with noting_failure(record):
-        readiness.require()
-        policy = admit(record.dispatch, parts.manifest)
-        shape = plan.shape(parts.runtime_roots[policy.runtime], policy.limits.workspace_max_bytes)
-        record.bwrap = readiness.bwrap
-        await asyncio.to_thread(_hold_and_launch, held, record, policy, shape)
-        await _run(held, record, policy, shape)
-    await run.halt(held, by_force=record.ending is not None)
-    cleanup = await asyncio.to_thread(settle, held, record, policy)
-    return attest(held, record, cleanup)
+@dataclass(frozen=True)
+class Services:
+    parts: Parts
+    readiness: Readiness
+    capacity: Capacity
+    pool: Pool
+    #: Takes over a cleanup that failed.
+    adopt: Callable[[Holdings], None]
 
 
-def _hold_and_launch(held: Holdings, record: Record, policy: Policy, shape: plan.Shape) -> None:
-    assert record.bwrap
-    record.store = held.parts.stores.open(record.dispatch)
-    place = held.acquire(record.dispatch.key, shape).path / "input"
-    if policy.reads_store:
-        snapshot, record.view = record.store.lend(place)
-        record.input_hash = snapshot.hash
-    else:
-        place.mkdir()
-    run.launch(held, shape, record.bwrap)
+class Operation:
+    def __init__(self, services: Services, record: Record) -> None:
+        self._services = services
+        self._parts = services.parts
+        self._record = record
+        self._key = record.dispatch.key
+        self._held = Holdings(services.parts, str(self._key), services.parts.catalog, services.readiness.bwrap)
+        self._policy: Policy | None = None
+        self._promised: int | None = None
+
+    def perform(self) -> bytes:
+        """Raises Refusal, before anything has run or been recorded, or returns a result."""
+        record = self._record
+        try:
+            with noting_failure(record, but=Refusal):
+                policy = self._admit()
+                gate = self._hold(policy)
+                self._run(policy, self._bind(policy, gate))
+            run.halt(self._held, by_force=record.ending is not None)
+            record.control.wake_with(None)
+            upload.discard(record, self._parts.stores.budget)
+            record.passed("run")
+            result = attest(self._held, record, settle(self._held, record, self._policy))
+            self._keep(result)
+        finally:
+            self._leave()
+        record.passed("attest")
+        return result
+
+    def _admit(self) -> Policy:
+        record, services, stores = self._record, self._services, self._parts.stores
+        record.adr_hash = services.readiness.require()
+        policy = self._policy = self._held.catalog.admitter.admit(record.dispatch)
+        upload.check_route(record, policy)
+        if stores.budget.room(self._key.org) <= 0 and not self._may_overdraw(policy):
+            raise budget.spent()
+        record.passed("admit")
+        memory = policy.terms.caps.limits.memory_max_bytes
+        services.capacity.enter(self._key.org, memory, record.request_bytes, record.control)
+        self._promised = memory
+        if isinstance(policy.args, ArtifactUpload):
+            upload.receive(record, policy.args, self._parts.root.stores, stores.budget)
+        record.obey()
+        record.adr_hash = services.readiness.require()  # it may have waited for long
+        record.passed("queue")
+        return policy
+
+    def _may_overdraw(self, policy: Policy) -> bool:
+        """When the stores are full, a run's files can still be read, and the run closed."""
+        stores = self._parts.stores
+        if policy.terms.writes_store or not stores.has(self._key):
+            return False
+        return isinstance(policy.args, RunClose) or not stores.budget.is_overdrawn(self._key.org)
+
+    def _hold(self, policy: Policy) -> Gate:
+        record, stores, terms = self._record, self._parts.stores, policy.terms
+        store = record.store = stores.open(record.dispatch)
+        kind = terms.runtime_name, terms.caps.limits.workspace_max_bytes
+        is_large = terms.reads_store and len(store.index.files) > _LINKED_MAX
+        waiting = None if is_large else self._services.pool.claim(kind, self._held)
+        held = self._held = waiting or self._held
+        held.name, record.pooled, record.bwrap, record.holds = str(self._key), bool(waiting), held.bwrap, held.describe
+        with contextlib.nullcontext() if waiting else run.LAUNCHES.take():
+            slot = held.slot or held.acquire(plan.shape(held.catalog.roots[kind[0]], kind[1]))
+            if is_large:
+                record.snapshot, record.view = store.lend(slot.path / "input")
+            elif not waiting:
+                (slot.path / "input").mkdir()
+            if not waiting:
+                record.obey()
+                run.launch(held)  # the rest is done while bwrap works
+            record.claim = stores.outcomes.claim(self._key, record.dispatch_hash)
+            if terms.reads_store and not is_large:
+                index = store.index
+                record.snapshot = store.link_into(slot.path / "input") if index.files else index
+            gate = run.arrive(held, record.control)
+        record.passed("hold")
+        return gate
+
+    def _bind(self, policy: Policy, gate: Gate) -> plan.Binding:
+        """The record gets its evidence only once every wall has been seen to stand."""
+        held, record, parts = self._held, self._record, self._parts
+        assert held.shape and held.compute and record.claim and isinstance(parts.seccomp, Filter)
+        limits = run.confine(held, gate, policy.terms.caps)
+        if policy.terms.network == "proxy-only":
+            record.claim.flush()
+            held.path = ProxyPath(parts.network)
+            record.proxy = held.path.build(gate, policy.terms.egress)
+        record.limits, record.profile_hash, record.seccomp_hash = limits, held.shape.hash, parts.seccomp.hash
+        record.landlock_abi, record.host_uid, record.network = gate.landlock_abi, gate.uid, policy.terms.network
+        return plan.binding(policy, held.compute.rlimits(policy.terms.caps.limits), record.proxy)
+
+    def _run(self, policy: Policy, binding: plan.Binding) -> None:
+        held, record, caps = self._held, self._record, policy.terms.caps
+        record.obey()
+        record.passed("bind")
+        deadline = run.open_gate(held, record, binding, caps)
+        held.assign(self._key)  # while the program starts
+        if self._services.capacity.running == 1:
+            rehearse(held, record)
+        run.supervise(held, record, caps, deadline, lingers=self._services.pool.refill)
+
+    def _keep(self, result: bytes) -> None:
+        record, stores = self._record, self._parts.stores
+        claim, record.claim, reason = record.claim, None, record.ending and record.ending.reason
+        if (
+            not claim
+            and reason not in _NOT_KEPT
+            and (reason == Reason.CANCELLED or stores.budget.room(self._key.org) > 0)
+        ):
+            with contextlib.suppress(OSError):
+                claim = stores.claim_unopened(self._key, record.dispatch_hash)
+        if claim:
+            stores.keep(claim, result, record.store, closes=record.closed_store)
+
+    def _leave(self) -> None:
+        """Also after a fault of our own, which leaves the dispatch `interrupted`."""
+        record, services, held = self._record, self._services, self._held
+        record.control.wake_with(None)
+        if record.claim:
+            os.close(record.claim.fd)
+        upload.discard(record, self._parts.stores.budget)
+        if record.store:
+            self._parts.stores.close(record.store)
+        if self._promised is not None:
+            services.capacity.leave(self._key.org, self._promised)
+        if held.failure or held.slot:
+            services.adopt(held)
+        if record.ending and record.ending.reason in _HOST_FAILURES:
+            services.readiness.needs_trial = True
 
 
-async def _run(held: Holdings, record: Record, policy: Policy, shape: plan.Shape) -> None:
-    caps = Caps(policy.limits, policy.workspace)
-    gate = await run.arrive(held, record.interrupt)
-    binding = await asyncio.to_thread(_bind, held, record, policy, shape, gate)
-    if not record.interrupt.done():
-        await run.supervise(held, record, binding, caps)
-
-
-def _bind(held: Holdings, record: Record, policy: Policy, shape: plan.Shape, gate: Gate) -> plan.Binding:
-    """The record gets its evidence only once every wall has been seen to stand."""
-    parts = held.parts
-    assert record.bwrap and held.compute and isinstance(parts.seccomp, Filter)
-    limits = run.confine(held, gate, record.bwrap, Caps(policy.limits, policy.workspace))
-    if policy.network == "proxy-only":
-        held.path = ProxyPath(parts.network)
-        record.proxy = held.path.build(gate, policy.egress)
-    record.limits, record.profile_hash, record.seccomp_hash = limits, shape.hash, parts.seccomp.hash
-    record.landlock_abi, record.host_uid, record.network = gate.landlock_abi, gate.uid, policy.network
-    runtime = parts.manifest.runtimes[policy.runtime] if policy.runtime else None
-    return plan.binding(policy, runtime, held.compute.rlimits(policy.limits), record.proxy)
-
-
-async def try_launch(held: Holdings, readiness: Readiness) -> str | None:
+def try_launch(held: Holdings) -> str | None:
     """Takes a sandbox as far as the gate, and never opens it. Returns what went wrong."""
-    parts, manifest, bwrap = held.parts, held.parts.manifest, readiness.bwrap
-    assert bwrap
-    shape = plan.shape(parts.runtime_roots[manifest.default_runtime], manifest.limits.workspace_max_bytes)
-
-    def start() -> None:
-        (held.acquire(_TRIAL, shape).path / "input").mkdir()
-        run.launch(held, shape, bwrap)
-
+    manifest = held.catalog.manifest
     try:
-        await asyncio.to_thread(start)
-        gate = await run.arrive(held, asyncio.Future())
-        await asyncio.to_thread(run.confine, held, gate, bwrap, Caps(manifest.limits, manifest.workspace))
+        gate = run.start_unclaimed(held, manifest.default_runtime, manifest.limits.workspace_max_bytes)
+        run.confine(held, gate, Caps(manifest.limits, manifest.workspace))
     except (Ending, OSError, ValueError) as error:
         return str(error)
     finally:
-        await run.halt(held, by_force=False)
-        await asyncio.to_thread(held.release)
+        run.halt(held, by_force=False)
+        held.release()
     return None
-
-
-#: After one of these, the host is tried again.
-HOST_FAILURES = (Reason.LAUNCH_FAILED, Reason.SECCOMP_FAILED, Reason.LANDLOCK_FAILED)

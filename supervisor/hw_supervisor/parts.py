@@ -6,9 +6,10 @@ from pathlib import Path
 
 from hw_spec.config import SupervisorConfig
 from hw_spec.errors import refuse
-from hw_supervisor import binaries, linux, manifests, runtimes, seccomp
+from hw_supervisor import binaries, linux, seccomp, signing
+from hw_supervisor.catalog import Catalog
+from hw_supervisor.host.approval import Approval
 from hw_supervisor.launcher import Launcher
-from hw_supervisor.mounts import MountPolicy
 from hw_supervisor.network.path import Network
 from hw_supervisor.resources import Compute, Disk
 from hw_supervisor.resources.cgroups import Cgroups
@@ -17,6 +18,7 @@ from hw_supervisor.resources.slots import Slots
 from hw_supervisor.resources.uids import LeasedUids, OwnUid
 from hw_supervisor.resources.watched import WatchedCompute, WatchedDisk
 from hw_supervisor.root import Root
+from hw_supervisor.store.budget import Budget
 from hw_supervisor.store.stores import Stores
 from hw_supervisor.workspace import WorkspaceHelper
 
@@ -25,11 +27,10 @@ class Parts:
     def __init__(self, config: SupervisorConfig, secrets: tuple[str, ...] = ()) -> None:
         """`secrets` are further host paths that no runtime may bind."""
         self.config = config
-        self.loaded = manifests.load(config)
-        self.manifest = self.loaded.manifest
-        self.runtime_roots = runtimes.resolve(self.loaded, MountPolicy(config.root, secrets))
-        self.bound_paths = sorted({Path(b.source) for root in self.runtime_roots.values() for b in root.binds})
+        self._secrets = secrets
+        self.catalog = self.read_catalog()
         self.build_id = binaries.build_id()
+        self.approval = Approval(config)
         self.seccomp = _compile_seccomp()
 
         os.umask(0o022)
@@ -37,9 +38,9 @@ class Parts:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self.root = Root(Path(config.root))
         try:
+            self.key = signing.host_key(config)
             self.natives = binaries.stage(self.root.runtime)
-            for root in self.runtime_roots.values():
-                runtimes.write_etc(self.root.runtime / root.etc_name, root)
+            self.catalog.stage(self.root.runtime)
         except OSError as error:
             raise refuse("supervisor.root", f"cannot prepare it: {error}; free some space, or reinstall") from None
         self.launcher = Launcher(self.natives["launcher"].path)
@@ -55,8 +56,15 @@ class Parts:
             self.compute = Cgroups(config.cgroup_root, self.root.path)
             self.disk = Quotas(self.root.path, config.first_project_id)
         self.network = Network(config.proxy_pool, self.launcher, self.root.runtime, self.uids)
-        self.stores = Stores(self.root.stores, self.manifest.store, self.disk)
+        budget = Budget(self.root.stores, config.stores_max_bytes, config.org_share_percent)
+        self.stores = Stores(self.root.stores, self.catalog.manifest.store, self.disk, budget)
         self.unenforced = sorted((*self.uids.unenforced, *self.compute.unenforced, *self.disk.unenforced))
+
+    def read_catalog(self) -> Catalog:
+        return Catalog(self.config, self._secrets)
+
+    def use(self, catalog: Catalog) -> None:
+        self.catalog, self.stores.rules.policy = catalog, catalog.manifest.store
 
 
 def _compile_seccomp() -> seccomp.Filter | str:

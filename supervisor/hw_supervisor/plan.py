@@ -13,12 +13,21 @@ from string import Template
 from typing import Any
 
 from hw_spec.browser import BrowserAction
-from hw_spec.dispatch import ARTIFACT_READ_MAX_BYTES, ArtifactRead, ArtifactWrite, ExecArgv
+from hw_spec.dispatch import (
+    ARTIFACT_READ_MAX_BYTES,
+    ArtifactDownload,
+    ArtifactList,
+    ArtifactRead,
+    ArtifactUpload,
+    ArtifactWrite,
+    ExecArgv,
+    RunClose,
+)
 from hw_spec.egress import ProxyEvidence
 from hw_spec.hashing import canonical_digest
 from hw_spec.limits import MIB, Limits, cpu_share
 from hw_spec.manifest import Runtime
-from hw_supervisor.admit import Policy, argv_of
+from hw_supervisor.admit import Policy, Terms, argv_of
 from hw_supervisor.runtimes import ETC_FILES, HOME, HOSTNAME, SANDBOX_UID, RuntimeRoot
 
 #: Descriptor 3 is the control socket.
@@ -34,6 +43,7 @@ BLOCK_BYTES = 4096
 _LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
 # A core limit of 1 also keeps the kernel from piping a crash to the host's core handler.
 _RLIMITS = {"CORE": 1, "NOFILE": 8192}
+_JSON = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 _TLS_ROOTS = "/etc/ssl/certs/ca-certificates.crt"
 
 _ISOLATION = (
@@ -65,6 +75,8 @@ class Binding:
 
     request: bytes
     stdin: bytes
+    #: False where stdout is the handler's own channel.
+    prints: bool
 
 
 def whole_blocks(size: int) -> int:
@@ -103,14 +115,22 @@ def shape(root: RuntimeRoot, workspace_max_bytes: int) -> Shape:
     return Shape(arguments, root.etc_name, canonical_digest({"bwrap": arguments, "etc": ETC_FILES}))
 
 
-def binding(policy: Policy, runtime: Runtime | None, rlimits: dict[str, int], proxy: ProxyEvidence | None) -> Binding:
+def binding(policy: Policy, rlimits: dict[str, int], proxy: ProxyEvidence | None) -> Binding:
     def bound(handler: str, request: dict[str, Any], stdin: bytes = b"") -> Binding:
-        return Binding(json.dumps({handler: request}, ensure_ascii=False).encode(), stdin)
+        return Binding(_JSON.encode({handler: request}).encode(), stdin, prints=False)
 
     match args := policy.args:
         case ArtifactRead(path=path, offset=offset, length=length):
             read = {"path": path, "offset": offset, "length": length, "maxLength": ARTIFACT_READ_MAX_BYTES}
             return bound("artifact_read", read)
+        case ArtifactDownload(path=path):
+            return bound("artifact_read", {"path": path, "offset": 0, "length": 0, "maxLength": 0})
+        case ArtifactList():
+            return bound("artifact_list", {"prefix": args.prefix, "after": args.after or "", "limit": args.limit})
+        case RunClose():
+            return bound("artifact_list", {"prefix": "", "after": "", "limit": 0})
+        case ArtifactUpload():
+            return bound("artifact_write", {"path": args.path})
         case ArtifactWrite():
             return bound("artifact_write", {"path": args.path}, base64.b64decode(args.content_base64))
         case ExecArgv():
@@ -118,19 +138,34 @@ def binding(policy: Policy, runtime: Runtime | None, rlimits: dict[str, int], pr
         case BrowserAction():
             cwd, stdin = (
                 "/workspace/output",
-                json.dumps(args.to_wire() | {"room": policy.limits.stdio_max_bytes}).encode(),
+                json.dumps(args.to_wire() | {"room": policy.terms.caps.limits.stdio_max_bytes}).encode(),
             )
-    assert runtime is not None
-    request = {
-        "argv": argv_of(args),
-        "env": [f"{name}={value}" for name, value in _environment(runtime, policy.limits, proxy).items()],
-        "cwd": cwd,
-        "search": runtime.path,
-        "allowlist": policy.allowlist,
-        "helpers": [*runtime.helpers, *_LOADERS],
-        "rlimits": [{"resource": name, "value": value} for name, value in (_RLIMITS | rlimits).items()],
+    terms, argv = policy.terms, argv_of(args)
+    assert terms.runtime
+    # The shell checks the one file that it finds. It needs the rest only where no helper makes them executable.
+    allowlist = sorted(terms.allowlist & terms.runtime.places(argv[:1]) | _beyond_helpers(terms))
+    own = _JSON.encode({"argv": argv, "cwd": cwd, "allowlist": allowlist}).encode()
+    request = b'{"exec_argv":%b,%b}' % (own[:-1], _setting(policy.terms, tuple(rlimits.items()), proxy)[1:])
+    return Binding(request, stdin, isinstance(args, ExecArgv))
+
+
+@lru_cache(maxsize=64)
+def _beyond_helpers(terms: Terms) -> frozenset[str]:
+    folders = tuple(f"{helper}/" for helper in terms.runtime.helpers) if terms.runtime else ()
+    return frozenset(path for path in terms.allowlist if not path.startswith(folders))
+
+
+@lru_cache(maxsize=64)
+def _setting(terms: Terms, rlimits: tuple[tuple[str, int], ...], proxy: ProxyEvidence | None) -> bytes:
+    """The fields of an `exec_argv` request that are the same whatever the program."""
+    assert terms.runtime
+    fields = {
+        "env": [f"{name}={value}" for name, value in _environment(terms.runtime, terms.caps.limits, proxy).items()],
+        "search": terms.runtime.path,
+        "helpers": [*terms.runtime.helpers, *_LOADERS],
+        "rlimits": [{"resource": name, "value": value} for name, value in (*_RLIMITS.items(), *rlimits)],
     }
-    return bound("exec_argv", request, stdin)
+    return _JSON.encode(fields).encode()
 
 
 def _environment(runtime: Runtime, limits: Limits, proxy: ProxyEvidence | None) -> dict[str, str]:

@@ -2,8 +2,10 @@
 
 layout-version   marks the folder as ours, and is locked while a supervisor uses it
 runtime/         the native programs and each runtime's /etc, made anew at every start
+signing-key.pem  the host key, unless the configuration names another
+pool/            one slot for each sandbox that waits for an operation
 runs/            one slot for each operation in flight
-stores/          the files that runs keep
+stores/          the files and the results that runs keep
 """
 
 import fcntl
@@ -30,6 +32,7 @@ class Root:
         self.path = path.resolve()
         self.runtime = self.path / "runtime"
         self.runs = self.path / "runs"
+        self.pool = self.path / "pool"
         self.stores = self.path / "stores"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -39,6 +42,7 @@ class Root:
             shutil.rmtree(self.runtime, ignore_errors=True)
             self.runtime.mkdir(0o711)
             self.runs.mkdir(0o711, exist_ok=True)
+            self.pool.mkdir(0o711, exist_ok=True)
             self.stores.mkdir(0o700, exist_ok=True)
         except OSError as error:
             message = f"cannot use {error.filename or path}: {error.strerror}; choose a folder that is yours"

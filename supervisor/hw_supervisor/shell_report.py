@@ -6,7 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from hw_spec.dispatch import ARTIFACT_READ_MAX_BYTES, Args, ArtifactRead, ArtifactWrite, Base64
+from hw_spec.dispatch import ARTIFACT_READ_MAX_BYTES, Args, ArtifactArgs, Base64
+from hw_spec.egress import Count
 from hw_spec.errors import InputError
 from hw_spec.reasons import Reason
 from hw_spec.text import quoted
@@ -22,15 +23,17 @@ _ADVICE = {
     "landlock_failed": "Landlock could not be applied ({errno}), so {subject} was not started.",
     "artifact_not_found": "This run has no file {subject}. Use a path from an earlier result's outputs.",
     "artifact_too_large": f"{{subject}} is too large for one answer. Read up to {ARTIFACT_READ_MAX_BYTES} bytes "
-    "at a time, with args.offset and args.length.",
+    "at a time, with args.offset and args.length, or use artifact_download.",
     "artifact_failed": "{subject} could not be read or written ({errno}).",
 }
 
 
 class ArtifactPayload(WireModel):
-    size_bytes: int = Field(ge=0, lt=2**53)
+    size_bytes: Count | None = None
     content_base64: Base64 | None = None
     eof: bool | None = None
+    paths: list[str] | None = None
+    count: Count | None = None
 
 
 class ShellReport(WireModel):
@@ -47,20 +50,19 @@ class ShellReport(WireModel):
         return None
 
     def ending(self, args: Args) -> Ending | None:
-        is_artifact = isinstance(args, ArtifactRead | ArtifactWrite)
         if self.reason:
-            subject = quoted(args.path if isinstance(args, ArtifactRead | ArtifactWrite) else argv_of(args)[0])
+            subject = quoted(args.path if isinstance(args, ArtifactArgs) else [*argv_of(args), "."][0])
             return Ending(Reason(self.reason), _ADVICE[self.reason].format(subject=subject, errno=f"E{self.errno}"))
         if self.signal:
             return Ending(Reason.SIGNALED, f"The program was killed by {_signal_name(self.signal)}. See stderr.")
         if self.exit_code:
             return Ending(Reason.EXIT_NONZERO, f"The program exited with status {self.exit_code}. See stderr.")
-        succeeded = self.payload is not None if is_artifact else self.exit_code == 0
+        succeeded = self.exit_code == 0 if argv_of(args) else self.payload is not None
         return None if succeeded else died()
 
 
 def died() -> Ending:
-    return Ending(Reason.SANDBOX_DIED, "The sandbox ended without a report: something outside killed it. Try again.")
+    return Ending(Reason.SANDBOX_DIED, "The sandbox gave no report: something outside killed it. Use a new opId.")
 
 
 def _signal_name(number: int) -> str:

@@ -1,80 +1,68 @@
-"""Bounded, non-blocking reading from a sandbox, and writing to one."""
+"""Bounded, non-blocking reading from a sandbox, and writing to one. `step` is False once there is no more to do."""
 
-import asyncio
-import contextlib
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
 _CHUNK_BYTES = 1 << 16
+
+
+class Spooled(NamedTuple):
+    """Content that is too large for memory, in a file with no name."""
+
+    fd: int
+    size: int
 
 
 class Capture:
     """Keeps the first `keep` bytes of a descriptor and drains the rest, so the writer never blocks."""
 
-    def __init__(self, fd: int, keep: int) -> None:
-        self._fd = fd
-        self._loop = asyncio.get_running_loop()
-        self._flood: tuple[int, Callable[[], None]] | None = None
-        self.keep = keep
+    def __init__(self, fd: int, keep: int, grew: Callable[[], None] | None = None) -> None:
+        self.fd = fd
+        self._keep = keep
+        self._grew = grew
         self.data = bytearray()
         self.total = 0
-        os.set_blocking(fd, False)
-        self._loop.add_reader(fd, self._read)
 
     @property
     def truncated(self) -> bool:
         return self.total > len(self.data)
 
-    def on_flood(self, limit: int, callback: Callable[[], None]) -> None:
-        self._flood = limit, callback
-
-    def _read(self) -> bool:
+    def step(self) -> bool:
         try:
-            chunk = os.read(self._fd, _CHUNK_BYTES)
+            chunk = os.read(self.fd, _CHUNK_BYTES)
         except BlockingIOError:
-            return False
+            return True
         except ConnectionError:
-            chunk = b""
-        if not chunk:
-            self._loop.remove_reader(self._fd)
-        self.data += chunk[: max(0, self.keep - len(self.data))]
-        self.total += len(chunk)
-        if self._flood and self.total > self._flood[0]:
-            self._flood[1]()
             return False
+        self.total += len(chunk)
+        if chunk and (room := self._keep - len(self.data)):
+            self.data += chunk[:room]
+            if self._grew:
+                self._grew()
         return bool(chunk)
-
-    def finish(self) -> None:
-        """Takes what is already buffered. The caller closes the descriptor."""
-        while self._read():
-            pass
-        self._loop.remove_reader(self._fd)
 
 
 class Feed:
-    """Writes `data` as the reader takes it, then calls `done` once, also if the reader has gone."""
+    """Writes `data` as the reader takes it, then calls `done`, also if the reader has gone."""
 
-    def __init__(self, fd: int, data: bytes, done: Callable[[], None]) -> None:
-        self._fd = fd
-        self._rest = memoryview(data)
-        self._done: Callable[[], None] | None = done
-        self._loop = asyncio.get_running_loop()
-        os.set_blocking(fd, False)
-        self._write()
-        if self._rest:
-            self._loop.add_writer(fd, self._write)
+    def __init__(self, fd: int, data: bytes | Spooled, done: Callable[[], None]) -> None:
+        self.fd = fd
+        self._data = data
+        self._size = data.size if isinstance(data, Spooled) else len(data)
+        self._sent = 0
+        self._done = done
 
-    def _write(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            try:
-                self._rest = self._rest[os.write(self._fd, self._rest) :]
-            except ConnectionError:
-                self._rest = self._rest[:0]
-        if not self._rest:
-            self.finish()
-
-    def finish(self) -> None:
-        if done := self._done:
-            self._done = None
-            self._loop.remove_writer(self._fd)
-            done()
+    def step(self) -> bool:
+        try:
+            if isinstance(self._data, Spooled):
+                self._sent += os.sendfile(self.fd, self._data.fd, self._sent, self._size - self._sent)
+            elif self._size:
+                self._sent += os.write(self.fd, memoryview(self._data)[self._sent :])
+        except BlockingIOError:
+            return True
+        except ConnectionError:
+            self._sent = self._size
+        if self._sent == self._size:
+            self._done()
+        return self._sent < self._size

@@ -1,4 +1,4 @@
-//! The `artifact_read` and `artifact_write` handlers. The kernel resolves every path beneath
+//! The handlers that read, write and list files. The kernel resolves every path beneath
 //! the given folder, so no spelling of a path leads out of it.
 
 const std = @import("std");
@@ -37,6 +37,22 @@ pub fn write(arena: std.mem.Allocator, folder: i32, request: protocol.Write, sou
         sys.writeAll(fd, chunk) catch return .failure(.artifact_failed);
         size += chunk.len;
     }
+}
+
+pub fn list(arena: std.mem.Allocator, folder: i32, request: protocol.List) !Report {
+    var paths: std.ArrayList([]const u8) = .empty;
+    var walker = try (std.fs.Dir{ .fd = folder }).walk(arena);
+    defer walker.deinit();
+    while (try walker.next()) |entry| {
+        const wanted = std.mem.startsWith(u8, entry.path, request.prefix) and before({}, request.after, entry.path);
+        if (entry.kind == .file and wanted) try paths.append(arena, try arena.dupe(u8, entry.path));
+    }
+    std.mem.sortUnstable([]const u8, paths.items, {}, before);
+    return .{ .payload = .{ .paths = paths.items[0..@min(request.limit, paths.items.len)], .count = paths.items.len } };
+}
+
+fn before(_: void, first: []const u8, second: []const u8) bool {
+    return std.mem.lessThan(u8, first, second);
 }
 
 fn create(arena: std.mem.Allocator, folder: i32, path: []const u8) !i32 {

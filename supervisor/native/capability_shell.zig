@@ -34,6 +34,7 @@ fn serve() !void {
     const report = switch (try protocol.parse(arena, bytes)) {
         .exec_argv => |request| try exec.run(arena, request),
         .artifact_read => |request| try artifacts.read(arena, try folder("/workspace/input"), request),
+        .artifact_list => |request| try artifacts.list(arena, try folder("/workspace/input"), request),
         .artifact_write => |request| try artifacts.write(arena, try folder("/workspace/output"), request, 0),
     };
     try sys.writeAll(control, try protocol.render(arena, report));

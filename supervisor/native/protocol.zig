@@ -23,8 +23,11 @@ pub const Read = struct { path: Text, offset: u64, length: ?u64, maxLength: u64 
 /// The content arrives on stdin.
 pub const Write = struct { path: Text };
 
+/// The first `limit` paths, in byte order, that begin with `prefix` and come after `after`.
+pub const List = struct { prefix: Text, after: Text, limit: u32 };
+
 /// One key, which names the handler.
-pub const Request = union(enum) { exec_argv: Exec, artifact_read: Read, artifact_write: Write };
+pub const Request = union(enum) { exec_argv: Exec, artifact_read: Read, artifact_write: Write, artifact_list: List };
 
 /// Each is one of the supervisor's reasons.
 pub const Reason = enum {
@@ -43,7 +46,14 @@ pub const Report = struct {
     signal: ?u32 = null,
     reason: ?Reason = null,
     errno: ?[]const u8 = null,
-    payload: ?struct { sizeBytes: u64, contentBase64: ?[]const u8 = null, eof: ?bool = null } = null,
+    payload: ?struct {
+        sizeBytes: ?u64 = null,
+        contentBase64: ?[]const u8 = null,
+        eof: ?bool = null,
+        paths: ?[]const []const u8 = null,
+        /// How many paths there are without the limit.
+        count: ?u64 = null,
+    } = null,
 
     /// A failure whose cause is the last system call.
     pub fn failure(reason: Reason) Report {
@@ -60,6 +70,7 @@ pub fn parse(arena: std.mem.Allocator, bytes: []const u8) !Request {
                 for (list) |text| try refuseNul(text);
             }
         },
+        .artifact_list => |list| for ([_]Text{ list.prefix, list.after }) |text| try refuseNul(text),
         inline else => |artifact| try refuseNul(artifact.path),
     }
     return request;

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hw_spec.dispatch import HANDLER_ARGS, Dispatch
 from hw_spec.manifest import LoadedManifest
 from hw_supervisor import manifests
-from hw_supervisor.admit import admit
+from hw_supervisor.admit import Admitter
 from hw_supervisor.endings import Ending
 
 EXTRA = b"""
@@ -20,12 +20,13 @@ workspace = "read"
 networks = ["off"]
 """
 MANIFEST = LoadedManifest.parse(manifests.shipped("development") + EXTRA, "").manifest
+ADMITTER = Admitter(MANIFEST)
 PROGRAMS = MANIFEST.runtimes["toolbox"].programs
 
 
 def admitted(**fields):
     base = {"schemaVersion": 1, "orgId": "a", "runId": "r", "opId": "o", "op": "exec_argv", "args": {"argv": ["true"]}}
-    return admit(Dispatch.from_wire(base | fields), MANIFEST)
+    return ADMITTER.admit(Dispatch.from_wire(base | fields)).terms
 
 
 @pytest.mark.parametrize(
@@ -63,11 +64,11 @@ def test_every_shipped_operation_has_a_handler(mode):
 
 def test_an_artifact_operation_may_execute_nothing():
     policy = admitted(op="artifact_read", args={"path": "x"})
-    assert (policy.runtime, policy.allowlist, policy.network, policy.writes_store) == (None, (), "off", False)
+    assert (policy.runtime, policy.allowlist, policy.network, policy.writes_store) == (None, set(), "off", False)
 
 
 def test_a_small_workspace_shrinks_its_parts():
-    limits = admitted(limits={"workspaceMaxBytes": 8192}).limits
+    limits = admitted(limits={"workspaceMaxBytes": 8192}).caps.limits
     assert limits.workspace_output_max_bytes == limits.workspace_logs_max_bytes == 8192
 
 

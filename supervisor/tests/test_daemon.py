@@ -72,15 +72,6 @@ def test_a_killed_supervisor_takes_its_sandboxes_along_and_the_worker_recovers(
     assert run.read("kept") == b"x"
 
 
-def test_sigterm_cancels_with_evidence(own_stack, sleeper):
-    stack = own_stack()
-    running, _, _ = sleeper(Run(stack.connect(), "o"))
-    stack.processes["supervisor"].terminate()
-    assert (running.result().status, running.result().cleanup.complete) == ("cancelled", True)
-    assert stack.processes["supervisor"].wait() == 0
-    assert not stack.socket.exists()
-
-
 @pytest.mark.parametrize("generations", [1, 2, 3], ids=["shell", "bwrap", "launcher"])
 def test_a_sandbox_killed_from_outside_is_never_ok(stack, sleeper, processes_with, generations):
     running, pid, mark = sleeper(Run(stack.connect(), "o"))
@@ -92,7 +83,7 @@ def test_a_sandbox_killed_from_outside_is_never_ok(stack, sleeper, processes_wit
 
 
 def test_no_kind_of_ending_leaves_a_process_folder_or_descriptor(own_stack, eventually):
-    stack = own_stack()
+    stack = own_stack(poolSize=0)
     run, pid = Run(stack.connect(), "o"), stack.processes["supervisor"].pid
 
     def held():

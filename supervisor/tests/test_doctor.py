@@ -7,6 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from hw_spec.doctor import Hashes
+from hw_spec.hashing import digest
+from hw_supervisor.host.doctor import Examination, as_json
+
 
 def doctor(command, *options, **env):
     done = command("hw-supervisor", "doctor", "--json", *options, env=env)
@@ -25,6 +29,15 @@ def test_this_host_is_fit_for_development_and_no_go_for_production(command):
     assert all(check["fix"] for check in failed.values())
     done = command("hw-supervisor", "doctor", "--mode", "production")
     assert (done.returncode, b"FAIL  adr_cosign_pending" in done.stdout) == (1, True)
+
+
+def test_development_mode_is_no_go_even_where_nothing_is_missing():
+    hashes = {field.alias: digest(b"") for field in Hashes.model_fields.values()} | {"nativePrograms": {}}
+    records = [as_json(Examination([], Hashes.from_wire(hashes)), mode) for mode in ("development", "production")]
+    assert [(each["ready"], each["cutover"], each["blockers"]) for each in records] == [
+        (True, "NO_GO", ["development_mode"]),
+        (True, "GO", []),
+    ]
 
 
 def old(path):

@@ -60,7 +60,7 @@ def saboteur(open_folder):
     ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else value,
 )
 def test_a_missing_wall_fails_before_user_code(own_stack, saboteur, eventually, order, reason):
-    stack = own_stack(bwrapPath=str(saboteur))
+    stack = own_stack(bwrapPath=str(saboteur), poolSize=0)
     run = Run(client := stack.connect(), "o")
     assert run.exec(["echo", "ran"]).stdout == "ran\n"
 

@@ -170,6 +170,13 @@ def test_an_operation_keeps_its_snapshot_while_the_store_changes(run, eventually
     assert run.read("f") == b"new"
 
 
+def test_a_large_runs_input_is_not_built_again_for_each_operation(run, python):
+    python("[open(str(n), 'w').close() for n in range(300)]")
+    linked = "import os; print(os.stat('../input/0').st_ctime_ns, len(os.listdir('../input')))"
+    (printed,) = {python(linked).stdout for _ in range(3)}
+    assert printed.endswith(" 300\n")
+
+
 def test_concurrent_writers_lose_nothing(run):
     run.exec(["true"])
     with ThreadPoolExecutor(8) as pool:

@@ -33,6 +33,10 @@ class Leases:
         self._held: set[Lease] = set()
         self._mutex = threading.Lock()
 
+    @property
+    def leased(self) -> int:
+        return len(self._held)
+
     def acquire(self) -> Lease:
         with self._mutex:
             if not self._free:

@@ -21,6 +21,8 @@ class ComputeLease(Protocol):
 
     #: The cgroup that the sandbox is born in.
     cgroup: int | None
+    #: Its path.
+    name: str | None
     #: Whether `kill` used cgroup.kill.
     killed: bool
 
@@ -28,8 +30,8 @@ class ComputeLease(Protocol):
 
     def rlimits(self, limits: Limits) -> dict[str, int]: ...
 
-    def check(self, limits: Limits, gate: Gate) -> None:
-        """Raises the Ending for a limit that has been hit."""
+    def check(self, limits: Limits, gate: Gate | None, tmpfs_bytes: int) -> None:
+        """Raises the Ending for a limit that has been hit. There is no gate once the sandbox has ended."""
 
     def kill(self) -> None: ...
 

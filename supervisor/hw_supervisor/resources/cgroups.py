@@ -76,6 +76,7 @@ class Cgroup:
         self._disk = disk
         self._fd = os.open(path, linux.FOLDER)
         self.cgroup: int | None = self._fd
+        self.name: str | None = str(path)
         self.killed = False
 
     def _read(self, name: str) -> str:
@@ -114,7 +115,7 @@ class Cgroup:
     def rlimits(self, limits: Limits) -> dict[str, int]:
         return {}
 
-    def check(self, limits: Limits, gate: Gate) -> None:
+    def check(self, limits: Limits, gate: Gate | None, tmpfs_bytes: int) -> None:
         if self._count("memory.events", "oom_kill"):
             raise over_limit(Reason.MEMORY_LIMIT, limits)
         if self._count("pids.events", "max"):

@@ -125,6 +125,11 @@ class Quotas:
         self._turns = {self._slot_ids: itertools.count(), self._store_ids: itertools.count()}
         self._mutex = threading.Lock()
 
+    def require_enforced(self) -> None:
+        """Limits can still be set, and read back, where they are only counted."""
+        if not _enforced(self._fd):
+            raise Ending(Reason.LAUNCH_FAILED, "Project quotas are no longer enforced. Run hw-supervisor doctor.")
+
     def read(self, project: int) -> Quota:
         try:
             return Quota(*_DQBLK.unpack_from(_quotactl(self._fd, _Q_GETQUOTA, project))[:6])
@@ -145,8 +150,6 @@ class Quotas:
         raise OSError("every project id is in use; restart the supervisor, which sweeps them")
 
     def acquire(self, slot: Slot) -> "SlotQuotas":
-        if not _enforced(self._fd):  # limits can still be set, and read back, where they are only counted
-            raise Ending(Reason.LAUNCH_FAILED, "Project quotas are no longer enforced. Run hw-supervisor doctor.")
         projects = {}
         for tree in TREES:
             with _opened(slot.path / tree) as fd:
@@ -188,6 +191,7 @@ class SlotQuotas:
         self._empty = {tree: quotas.read(project) for tree, project in projects.items()}
 
     def limit(self, caps: Caps) -> Applied:
+        self._quotas.require_enforced()
         applied: Applied = {}
         for tree, project in self._projects.items():
             cap, inodes = whole_blocks(caps.max_bytes(tree)), caps.policy.max_entries + 1

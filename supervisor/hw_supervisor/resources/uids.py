@@ -53,6 +53,10 @@ class LeasedUids:
         self._mutex = threading.Lock()
         self._fd: int | None = None
 
+    @property
+    def leased(self) -> int:
+        return len(self._held)
+
     def _lock(self, uid: int, kind: int) -> None:
         if self._fd is None:
             LOCK_FILE.parent.mkdir(exist_ok=True)
@@ -88,6 +92,7 @@ class OwnUid:
     """An unprivileged supervisor has one uid to give: its own."""
 
     unenforced: tuple[str, ...] = ("hostUid",)
+    leased = 0
 
     def acquire(self) -> int | None:
         return None

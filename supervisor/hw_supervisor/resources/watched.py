@@ -29,6 +29,7 @@ class WatchedCompute:
 
     unenforced: tuple[str, ...] = ("cpuMax", "ioMax", "memoryMaxBytes")
     cgroup: int | None = None
+    name: str | None = None
     killed = False
 
     def prepare(self) -> None:
@@ -48,14 +49,17 @@ class WatchedCompute:
         # Counted in the sandbox's own user namespace, which bwrap is outside of.
         return {"NPROC": limits.pids_max - 1}
 
-    def check(self, limits: Limits, gate: Gate) -> None:
-        files = gate.tmpfs_used_bytes()
+    def check(self, limits: Limits, gate: Gate | None, tmpfs_bytes: int) -> None:
+        if tmpfs_bytes > limits.memory_max_bytes:
+            raise over_limit(Reason.MEMORY_LIMIT, limits)
+        if gate is None:
+            return
         resident = {pid: _resident_bytes(gate, pid) for pid in os.listdir(gate.proc) if pid.isdigit()}
         # The cheap sum counts a page once for each process that shares it; confirm before killing.
-        if files + sum(resident.values()) > limits.memory_max_bytes:
+        if tmpfs_bytes + sum(resident.values()) > limits.memory_max_bytes:
             shares = [_proportional_bytes(gate, pid, size) for pid, size in resident.items()]
             private, shared = (sum(share[i] for share in shares) for i in (0, 1))
-            if private + max(shared, files) > limits.memory_max_bytes:
+            if private + max(shared, tmpfs_bytes) > limits.memory_max_bytes:
                 raise over_limit(Reason.MEMORY_LIMIT, limits)
 
     def kill(self) -> None:
@@ -99,6 +103,8 @@ class WatchedFolders:
 
     def used_bytes(self, tree: Tree, caps: Caps) -> int:
         slot = self._slot
+        if tree in slot.removed:
+            return 0
         with contextlib.suppress(PermissionError), os.scandir(slot.path / tree) as entries:
             if next(entries, None) is None:
                 return 0

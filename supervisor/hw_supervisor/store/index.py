@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hw_spec.hashing import digest
+from hw_supervisor.store.budget import BLOCK_BYTES, blocks
 
 VERSION = 1
 
@@ -48,6 +49,7 @@ class Index:
     store_id: str
     specialist_id: str | None
     files: Files = field(default_factory=dict)
+    closed: bool = False
 
     @cached_property
     def hash(self) -> str:
@@ -60,6 +62,12 @@ class Index:
         """Roughly how many bytes of memory it takes."""
         return sum(400 + len(path) for path in self.files)
 
+    @cached_property
+    def overhead_bytes(self) -> int:
+        """Roughly what it takes on the disk beside the files' content: itself, and the folders of one view."""
+        names = sum(128 + 2 * len(path.encode()) for path in self.files)
+        return blocks(names) + BLOCK_BYTES * (1 + len(folders(self.files)))
+
     def merged(self, new: Files) -> "Index":
         """The last writer wins, also where a file takes a folder's name or a folder a file's."""
         taken = folders(new)
@@ -70,19 +78,22 @@ class Index:
         }
         return replace(self, files=kept | dict(new))
 
-    def save(self, path: Path, durably: bool) -> None:
+    def to_json(self) -> bytes:
         value = {
             "storeVersion": VERSION,
             "storeId": self.store_id,
             "specialistId": self.specialist_id,
             "files": self.files,
+            "closed": self.closed,
         }
+        return json.dumps(value).encode()
+
+    def save(self, path: Path) -> None:
         draft = path.with_suffix(".draft")
         with draft.open("wb") as file:
-            file.write(json.dumps(value).encode())
-            if durably:
-                file.flush()
-                os.fsync(file.fileno())
+            file.write(self.to_json())
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(path)
 
     @classmethod
@@ -93,6 +104,6 @@ class Index:
             if value["storeVersion"] != VERSION:
                 raise ValueError(f"its format is version {value['storeVersion']!r}, from a newer release")
             files = {name: Stored(*entry) for name, entry in value["files"].items()}
-            return cls(value["storeId"], value["specialistId"], files)
+            return cls(value["storeId"], value["specialistId"], files, value.get("closed", False))
         except (KeyError, TypeError, AttributeError, json.JSONDecodeError):
             raise ValueError("its index is damaged") from None

@@ -1,9 +1,9 @@
 """A rig for breaking things: a real worker, and supervisors on filesystems and in a cgroup of their own."""
 
-import asyncio
 import contextlib
 import logging
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -11,6 +11,7 @@ import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
@@ -54,7 +55,9 @@ class Rig(DevelopmentStack):
 
     def serve(self, before=None, **changes):
         settings = {"mode": "qualification", "root": str(self.root), "cgroup_root": str(self.cgroup)}
-        settings |= {"manifest": str(self.manifest), "first_uid": self.first_uid, "uid_count": 100} | changes
+        settings |= {"manifest": str(self.manifest), "first_uid": self.first_uid, "uid_count": 100}
+        # What a pool holds would look like leftovers, and the guest has less memory than the tests are promised.
+        settings |= {"pool_size": 0, "memory_capacity_bytes": 1 << 40} | changes
         config = Config.load(self.config)
         config = config.model_copy(update={"supervisor": config.supervisor.model_copy(update=settings)})
         self.pid = os.fork()
@@ -63,7 +66,7 @@ class Rig(DevelopmentStack):
                 logging.basicConfig(level=logging.WARNING, force=True)
                 if before:
                     before()
-                asyncio.run(daemon.serve(config))
+                daemon.serve(config)
             except BaseException:
                 traceback.print_exc()
             finally:
@@ -99,8 +102,13 @@ class Rig(DevelopmentStack):
     def slot_projects(self):
         return [project for project in self.limited_projects() if project < 1_900_016_384]
 
+    def waiting(self):
+        """How many sandboxes the supervisor says are in its pool."""
+        with build_opener(ProxyHandler({})).open(f"{self.url}/metrics") as response:
+            return float(re.search(rb"\nhw_pool_waiting (.*)", response.read())[1])
+
     def leftovers(self):
-        return [*self.root.glob("runs/*"), *self.cgroup.glob("op-*"), *self.slot_projects()]
+        return [*self.root.glob("runs/*"), *self.root.glob("pool/*"), *self.cgroup.glob("op-*"), *self.slot_projects()]
 
 
 @pytest.fixture(scope="session")

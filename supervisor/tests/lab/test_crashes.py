@@ -1,20 +1,17 @@
-"""SIGKILL at every step: on entering each function that an operation goes through, and on leaving every third."""
+"""SIGKILL at every step: on entering each function that an operation goes through, and on leaving some."""
 
-import asyncio
 import fcntl
 import os
 import re
 import signal
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from hw_client.client import WorkerError
 from hw_supervisor import binaries, supervisor
-from hw_supervisor.registry import Registry
+from hw_supervisor.operation import Operation
 
 pytestmark = pytest.mark.lab
 
@@ -26,7 +23,7 @@ ARGV = ["mawk", 'BEGIN { print 1 > "ran"; close("ran"); system("sleep 600 & slee
 
 def at_each_step(act):
     """Prepares a supervisor to call `act` with each new point that it passes once it has a dispatch."""
-    seen, prefix, start = set(), f"{binaries.PACKAGE}/", Registry._start
+    seen, prefix, perform = set(), f"{binaries.PACKAGE}/", Operation.perform
 
     def hook(frame, event, _):
         code = frame.f_code
@@ -36,22 +33,31 @@ def at_each_step(act):
                 seen.add(point)
                 act(point)
 
-    def traced(*arguments):
-        threading.setprofile(hook)
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())  # new threads get the hook
+    def traced(operation):
         sys.setprofile(hook)
-        return start(*arguments)
+        try:
+            return perform(operation)
+        finally:
+            sys.setprofile(None)
 
     def install():
-        Registry._start = traced
+        Operation.perform = traced
         supervisor._CHECK_SECONDS = 3600  # housekeeping runs beside an operation, and is no step of it
 
     return install
 
 
+def dying_at(point):
+    return at_each_step(lambda passed: passed == point and os.kill(os.getpid(), signal.SIGKILL))
+
+
+def prepare(rig):
+    """Each reads the file that the first one left, so the steps of the store are passed too."""
+    return rig.run("crashing").prepare("exec_argv", {"argv": ARGV})
+
+
 def operate(rig):
-    """Each run reads the file that the first one left, so the steps of the store are passed too."""
-    return rig.run("crashing").exec(ARGV)
+    return rig.client.dispatch(prepare(rig))
 
 
 def census(rig):
@@ -64,7 +70,7 @@ def census(rig):
     assert operate(rig).status == "ok"
     points = path.read_text().split()
     rig.stop()
-    return points[: points.index("attest.py:attest:return") + 1]
+    return points
 
 
 def wait_for_the_launcher(slot):
@@ -81,22 +87,42 @@ def test_sigkill_at_every_step(rig, share, record_property):
     points = census(rig)
     before_go = set(points[: points.index("sandbox.py:Sandbox.go:call") + 1])
     entries, exits = ([point for point in points if point.endswith(event)] for event in ("call", "return"))
-    assert len(entries + exits[::3]) >= KILLS_AT_LEAST
-    chosen = (entries + exits[::3])[share::SHARES]
+    enough = entries + exits[:: len(exits) // max(KILLS_AT_LEAST - len(entries), 20)]
+    assert len(enough) >= KILLS_AT_LEAST
+    chosen, cut_short = enough[share::SHARES], None
     record_property("kills", len(chosen))
     for point in [*chosen, None]:
-        rig.serve(at_each_step(lambda passed, point=point: passed == point and os.kill(os.getpid(), signal.SIGKILL)))
+        rig.serve(dying_at(point))
         health = rig.client.health()
         assert (health.ready, health.cleanups_pending, rig.leftovers(), rig.sandbox_processes()) == (True, 0, [], [])
+        if cut_short:  # it may have run, so it has an answer and does not run again
+            assert rig.client.dispatch(cut_short).reason in ("interrupted", None)
         if point is None:
             break
+        dispatch = prepare(rig)
         with pytest.raises(WorkerError, match="503"):
-            assert not operate(rig), point
+            assert not rig.client.dispatch(dispatch), point
         assert rig.stop(0) == -signal.SIGKILL, point
-        for slot in rig.root.glob("runs/*/*/*") if point in before_go else ():
+        cut_short = None if point in before_go else dispatch
+        for slot in rig.root.glob("pool/*") if point in before_go else ():
             wait_for_the_launcher(slot)
             assert not (slot / "output/ran").exists(), point
     assert rig.run("crashing").read("ran") == b"1\n"
+
+
+def test_sigkill_while_a_waiting_sandbox_is_claimed(rig, eventually):
+    rig.prepare()
+    for point in ("slots.py:Slots.assign:call", "slots.py:Slots.assign:return"):
+        rig.serve(dying_at(f"resources/{point}"), pool_size=2)
+        eventually(lambda: rig.waiting() == 2)
+        with pytest.raises(WorkerError, match="503"):
+            rig.run().exec(["touch", "ran"])
+        assert rig.stop(0) == -signal.SIGKILL
+        # Two slots, two cgroups and the claimed one's quotas; more if the pool had begun to refill.
+        assert len(rig.leftovers()) >= 6
+        rig.serve()
+        assert (rig.leftovers(), rig.sandbox_processes()) == ([], [])
+        rig.stop()
 
 
 def test_the_sweep_kills_what_is_still_in_a_cgroup(rig, sleeper):

@@ -34,10 +34,12 @@ def test_quotas_that_are_absent_or_only_counted_are_a_blocker(rig, eventually, k
 
 
 def test_quotas_that_are_switched_off_under_a_running_supervisor_are_noticed(rig, eventually):
-    assert rig.prepare().serve().health().ready
+    rig.prepare().serve(pool_size=1)
+    eventually(rig.waiting)  # its quotas were still enforced when it was started
     rig.sh(f"xfs_quota -x -c 'disable -p' {rig.root}")
     assert rig.run().exec(["echo", "ran"]).stdout == ""
     assert_blocked_by(rig, eventually, "project_quota_unavailable")
+    eventually(lambda: not rig.waiting())
 
 
 def test_bwrap_that_is_swapped_removed_or_writable_is_a_blocker(rig, eventually):

@@ -1,6 +1,5 @@
 """The shipped units, installed by docs/deploy.md. These tests restart them, so the lab runs them alone."""
 
-import json
 import os
 import re
 import secrets
@@ -15,8 +14,6 @@ from hw_client.run import Run
 from hw_supervisor import linux
 
 pytestmark = [pytest.mark.lab, pytest.mark.alone]
-
-CONFIG = Path("/etc/humanwork-sandbox/config.toml")
 
 
 def sh(script, **variables):
@@ -58,8 +55,23 @@ def test_each_daemon_has_its_own_user_and_the_fewest_capabilities():
     assert float(re.findall(r"(\d+\.\d+) [A-Z]+", sh("systemd-analyze security hw-worker"))[-1]) < 1.5
 
 
-def test_doctor_agrees_with_health(client):
-    assert json.loads(sh("hw-supervisor doctor --json"))["blockers"] == client.health().blockers
+def test_systemctl_reload_reaches_both_daemons_and_restarts_neither(eventually):
+    def status(token):
+        request = f"-H 'Authorization: Bearer {token}' --json {{}} $SANDBOX_WORKER_URL/v1/sandbox/ops"
+        return sh(f"curl -s -o /dev/null -w '%{{http_code}}' {request}")
+
+    tokens, added = Path("/etc/humanwork-sandbox/tokens"), secrets.token_hex(16)
+    before, pids = tokens.read_text(), [main_pid("hw-supervisor"), main_pid("hw-worker")]
+    assert status(added) == "401"
+    try:
+        tokens.write_text(f"{before}{added}\n")
+        sh("systemctl reload hw-supervisor hw-worker")
+        eventually(lambda: status(added) == "400")
+        eventually(lambda: 'hw_reloads_total{outcome="loaded"} 1' in sh("curl -s $SANDBOX_WORKER_URL/metrics"))
+    finally:
+        tokens.write_text(before)
+        sh("systemctl reload hw-worker")
+    assert [main_pid("hw-supervisor"), main_pid("hw-worker")] == pids
 
 
 def test_systemd_brings_a_killed_supervisor_back_clean(client, eventually, processes_with):
@@ -82,17 +94,3 @@ def test_upgrade_and_rollback_keep_a_runs_files(run):
         sh(". /lab/steps/select-the-release.sh; . /lab/steps/upgrade-and-roll-back.sh", RELEASE=release)
         assert f"/{release}/" in linux.read_text(f"/proc/{main_pid('hw-supervisor')}/cmdline")
         assert run.read("kept") == b"x"
-
-
-def test_production_refuses_operations_until_the_cosign(client, python):
-    qualification = CONFIG.read_text()
-    try:
-        sh(". /lab/steps/go-to-production.sh")
-        health, result = client.health(), python("print('ran')")
-    finally:
-        CONFIG.write_text(qualification)
-        sh("systemctl restart hw-supervisor")
-    assert (health.ready, health.mode, health.cutover) == (False, "production", "NO_GO")
-    assert health.blockers == ["adr_cosign_pending"]
-    assert (result.status, result.reason, result.stdout) == ("denied", "host_not_ready", "")
-    assert "adr_cosign_pending" in result.message

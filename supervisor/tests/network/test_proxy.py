@@ -78,10 +78,10 @@ def inside(namespace, script):
 
 
 def hub_of(stack):
-    """The one network namespace that an idle supervisor holds."""
+    """Of the namespaces that an idle supervisor holds, the one with rules. The others are of waiting sandboxes."""
     folder = f"/proc/{stack.processes['supervisor'].pid}/fd"
     links = {f"{folder}/{fd}": os.path.realpath(f"{folder}/{fd}") for fd in sorted(os.listdir(folder), key=int)}
-    return next(path for path, target in links.items() if "net:[" in target)
+    return next(path for path, target in links.items() if "net:[" in target and inside(path, "nft list ruleset").stdout)
 
 
 def proxy_of(stack, processes_with):

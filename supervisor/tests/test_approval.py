@@ -1,0 +1,68 @@
+"""The supervisor's view of the cosign."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from hw_probes import trial_adr
+from hw_spec import cosign
+from hw_spec.config import SupervisorConfig
+from hw_supervisor import binaries
+from hw_supervisor.endings import Ending
+from hw_supervisor.host import approval
+from hw_supervisor.supervisor import Supervisor
+
+
+@pytest.fixture
+def settings(tmp_path):
+    return trial_adr.cosigned(tmp_path)
+
+
+def test_health_and_doctor_notice_a_change_without_a_restart(own_stack, settings, command, eventually):
+    adr = Path(settings["adr"])
+    stack = own_stack(adr=str(adr), cosignFile=settings["cosign_file"], allowedSigners=settings["allowed_signers"])
+    client = stack.connect()
+
+    def doctor():
+        checks = json.loads(command("hw-supervisor", "doctor", "--json", "--config", stack.config).stdout)["checks"]
+        return next(check["problem"] for check in checks if check["name"] == cosign.BLOCKER)
+
+    assert (cosign.BLOCKER in client.health().blockers, doctor()) == (False, None)
+    adr.write_text(trial_adr.TEXT + " ")
+    eventually(lambda: cosign.BLOCKER in client.health().blockers)
+    assert "the ADR was edited" in doctor()
+    adr.write_text(trial_adr.TEXT)
+    eventually(lambda: cosign.BLOCKER not in client.health().blockers)
+
+
+def test_ssh_keygen_runs_again_only_when_a_key_could_have_expired(settings, monkeypatch):
+    watcher, runs, run = approval.Approval(SupervisorConfig(**settings)), [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda argv, **options: runs.append(argv) or run(argv, **options))
+    assert ([watcher.look().problem for _ in range(5)], len(runs)) == ([None] * 5, 3)
+    monkeypatch.setattr(approval.time, "monotonic", lambda: 1e12)
+    assert (watcher.look().problem, len(runs)) == (None, 6)
+
+
+def test_go_does_not_survive_an_error(settings, monkeypatch):
+    watcher = approval.Approval(SupervisorConfig(**settings))
+    assert (watcher.look().problem, bool(watcher.adr_hash)) == (None, True)
+    with monkeypatch.context() as broken:
+        broken.setattr(cosign.Papers, "read", lambda places: 1 / 0)
+        assert ("ZeroDivisionError" in watcher.look().problem, watcher.adr_hash) == (True, None)
+    assert watcher.look().problem is None
+
+
+def test_a_check_that_raises_blocks_the_host_and_hides_no_withdrawal(settings, open_folder, monkeypatch, eventually):
+    config = SupervisorConfig(mode="development", root=str(open_folder), pool_size=0, **settings)
+    with Supervisor(config) as supervisor:
+        assert (supervisor.health().ready, cosign.BLOCKER in supervisor.health().blockers) == (True, False)
+        with monkeypatch.context() as removed:
+            removed.setattr(binaries, "NATIVE", open_folder / "removed")
+            Path(settings["cosign_file"]).unlink()
+            eventually(lambda: {"host_check_failed", cosign.BLOCKER} <= set(supervisor.health().blockers), seconds=20)
+            assert not supervisor.health().ready
+            with pytest.raises(Ending, match="host_check_failed: FileNotFoundError"):
+                supervisor.readiness.require()
+        eventually(lambda: supervisor.health().ready)

@@ -1,0 +1,133 @@
+"""Sandboxes that wait at the gate."""
+
+import contextlib
+import copy
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from hw_client import Run
+from hw_spec.config import SupervisorConfig
+from hw_supervisor import linux
+from hw_supervisor.hold import Holdings
+from hw_supervisor.supervisor import Supervisor
+
+
+def waiting(stack):
+    """The pids of this stack's sandboxes that have never been released."""
+
+    def children(pid):
+        with contextlib.suppress(OSError):
+            lists = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
+            return [int(word) for word in " ".join(lists).split()]
+        return []
+
+    def is_init(pid):
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{pid}/comm").read_text() == "sandbox-init\n"
+
+    pids = [stack.processes["supervisor"].pid]
+    for _ in ("launcher", "bwrap", "sandbox-init"):
+        pids = [child for pid in pids for child in children(pid)]
+    return set(filter(is_init, pids))
+
+
+@pytest.fixture
+def filled(metrics, eventually):
+    def wait(stack, count):
+        eventually(lambda: metrics(stack)["hw_pool_waiting"] == len(waiting(stack)) == count)
+        return waiting(stack)
+
+    return wait
+
+
+def test_a_waiting_sandbox_is_used_once_and_gives_the_evidence_of_a_cold_one(own_stack, filled, metrics, hold):
+    stack, cold = own_stack(poolSize=1), own_stack(poolSize=0)
+    run = Run(stack.connect(), "o")
+    (pid,) = filled(stack, 1)
+    assert os.listdir(stack.root / "runs") == []
+    running = hold(run).started()
+    assert linux.read_table(f"/proc/{pid}/status")["Name"] == ["capability-shel"]
+    assert filled(stack, 1) != {pid}
+    running.release()
+    assert not os.path.exists(f"/proc/{pid}")
+
+    pooled, launched = (Run(each.connect(), "o").exec(["find", "/workspace", "/tmp"]) for each in (stack, cold))
+    own = {"run_id", "op_id", "dispatch_hash", "store_id", "host_uid", "usage", "duration_ms", "receipt"}
+    assert pooled.model_dump(exclude=own) == launched.model_dump(exclude=own)
+    assert (metrics(stack)["hw_pool_claims_total", "miss"], waiting(cold)) == (0, set())
+
+
+def test_it_shows_its_runs_files_and_the_next_shows_none_of_them(own_stack, filled, metrics, eventually):
+    stack = own_stack(poolSize=2)
+    run = Run(stack.connect(), "o")
+    filled(stack, 2)
+    run.exec(["python3", "-c", "import os; os.makedirs('d/empty'); open('d/f', 'w').write('x'); open('/tmp/t', 'w')"])
+    filled(stack, 2)
+    find = ["find", "/workspace/input", "/tmp", "-mindepth", "1", "-printf", "%P\\n"]
+    assert sorted(run.exec(find).stdout.split()) == ["d", "d/empty", "d/f"]
+    filled(stack, 2)
+    assert Run(run.client, "other").exec(find).stdout == ""
+    eventually(lambda: metrics(stack)["hw_pool_claims_total", "hit"] == 3)
+
+
+def test_other_limits_get_a_sandbox_of_their_own_shape(own_stack, filled, metrics, eventually):
+    stack = own_stack(poolSize=1)
+    run, small = Run(stack.connect(), "o"), {"workspaceMaxBytes": 1 << 20}
+    before = filled(stack, 1)
+    for _ in ("seen", "used again"):
+        assert run.exec(["true"], limits=small).limits.workspace_max_bytes == 1 << 20
+    assert before < filled(stack, 2)
+    assert run.exec(["true"], limits=small).limits.workspace_max_bytes == 1 << 20
+    eventually(lambda: [metrics(stack)["hw_pool_claims_total", outcome] for outcome in ("hit", "miss")] == [1, 2])
+
+
+def test_a_new_manifest_or_bwrap_throws_them_away(own_stack, open_folder, filled, eventually):
+    bwrap = shutil.copy(shutil.which("bwrap"), open_folder)
+    stack = own_stack(append="\n", poolSize=2, bwrapPath=bwrap)
+    stack.connect()
+
+    def replace_bwrap():
+        os.rename(shutil.copy(bwrap, f"{bwrap}.new"), bwrap)
+
+    for change in (stack.reload, replace_bwrap):
+        before = filled(stack, 2)
+        change()
+        eventually(lambda: not before & waiting(stack), seconds=30)  # noqa: B023
+    filled(stack, 2)
+    assert Run(stack.connect(), "o").exec(["true"]).status == "ok"
+    eventually(lambda: len(os.listdir(stack.root / "pool")) == 2)
+
+
+def test_one_of_the_old_manifest_is_not_claimed_before_it_is_thrown_away(open_folder, eventually):
+    with Supervisor(SupervisorConfig(mode="development", root=str(open_folder), pool_size=1)) as supervisor:
+        pool, parts = supervisor.services.pool, supervisor.parts
+        eventually(lambda: pool.waiting)
+        kind, bwrap = ("toolbox", 1 << 30), supervisor.readiness.bwrap
+        assert pool.claim(kind, Holdings(parts, "", parts.read_catalog(), bwrap)) is None
+        assert pool.claim(kind, Holdings(parts, "", parts.catalog, copy.copy(bwrap))) is None
+        eventually(pool.claim(kind, Holdings(parts, "", parts.catalog, bwrap)).released)
+
+
+def test_one_that_died_while_it_waited_is_not_used(own_stack, filled, eventually):
+    stack = own_stack(poolSize=2)
+    run = Run(stack.connect(), "o")
+    for pid in (dead := filled(stack, 2)):
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in dead))
+    assert run.exec(["echo", "ran"]).stdout == "ran\n"
+
+
+def test_they_end_with_a_killed_supervisor_and_their_slots_are_swept(own_stack, filled, eventually):
+    stack = own_stack(poolSize=2)
+    stack.connect()
+    pids, slots = filled(stack, 2), set(os.listdir(stack.root / "pool"))
+    with stack.processes["supervisor"] as supervisor:
+        supervisor.kill()
+    eventually(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in pids))
+    stack.start("supervisor")
+    stack.connect()
+    assert not slots & set(os.listdir(stack.root / "pool"))
