@@ -41,10 +41,24 @@ def pytest_runtest_setup(item):
         pytest.fail(why) if IN_LAB else pytest.skip(why)
 
 
+def _named_worker():
+    url = os.environ.get("SANDBOX_WORKER_URL")
+    return url and Client.for_development(url, os.environ.get("SANDBOX_WORKER_TOKEN", ""))
+
+
 def _is_eligible():
     with contextlib.suppress(WorkerError):
-        client = Client.from_environment(os.environ)
+        client = _named_worker()
         return client and (health := client.health()).ready and health.mode == "qualification"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_real_ledger(tmp_path_factory):
+    """A client that is given no ledger keeps one here, and not in the home or the ledger of whoever runs the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.delenv("SANDBOX_LEDGER", raising=False)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -62,7 +76,7 @@ def stack():
 @pytest.fixture(scope="session")
 def client(request):
     """The worker that the environment names, as in the lab, or else the shared development stack."""
-    return Client.from_environment(os.environ) or request.getfixturevalue("stack").connect()
+    return _named_worker() or request.getfixturevalue("stack").connect()
 
 
 class ToolboxRun(Run):

@@ -8,9 +8,11 @@ import time
 from pathlib import Path
 from typing import Annotated, Literal
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, validators
 
 import hw_spec
+from hw_client import audit_commands, settings
+from hw_client.errors import LedgerError, OperationFailed, WorkerError
 from hw_client.stack import DevelopmentStack, StackError
 from hw_spec.errors import InputError
 from hw_spec.text import inert
@@ -23,11 +25,14 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 
-_FAILURE, _DENIED = 125, 126
+_UNREADABLE, _FAILURE = 2, 125
+_DRAIN_SECONDS = 10
+_POLICY = 'policyVersion = 1\nmode = "development"\ntrustedKeys = ["{}"]\n'
 
 
-def _settings(**paths: Path | None) -> dict[str, str]:
-    return {key: os.path.abspath(path) for key, path in paths.items() if path}
+def _settings(manifest: Path | None, **numbers: int | None) -> dict[str, str | int]:
+    keys = {"manifest": os.path.abspath(manifest) if manifest else None, **numbers}
+    return {key: value for key, value in keys.items() if value is not None}
 
 
 @app.command(usage="Usage: hw-sandbox run [OPTIONS] -- PROGRAM [ARGUMENT]...")
@@ -39,95 +44,119 @@ def run(
     output_dir: Path | None = None,
     timeout_ms: int | None = None,
     manifest: Path | None = None,
+    policy: Path | None = None,
+    ledger: str | None = None,
+    save_dispatch: Path | None = None,
     as_json: Annotated[bool, Parameter("--json")] = False,
 ) -> int:
     """Run one program in a sandbox, and exit as it did: or 124 timeout, 125 sandbox failure, 126 denied.
 
     Uses the worker at SANDBOX_WORKER_URL with SANDBOX_WORKER_TOKEN, or else a private development stack.
 
-    Parameters
-    ----------
-    argv: The program and its arguments, after --.
-    runtime: A runtime from the manifest.
-    network: With proxy-only, the program can reach the hosts in the manifest's [egress].
-    inputs: A file to show, read-only, in /workspace/input. Repeat it for more.
-    output_dir: Where to save what the program leaves in /workspace/output, its starting folder.
-    timeout_ms: How long the program may run.
-    manifest: The manifest for the private stack.
-    as_json: Print the whole result, with its evidence, instead of the program's output.
+    Args:
+        argv: The program and its arguments, after --.
+        runtime: A runtime from the manifest.
+        network: With proxy-only, the program can reach the hosts in the manifest's [egress].
+        inputs: A file to show, read-only, in /workspace/input. Repeat it for more.
+        output_dir: Where to save what the program leaves in /workspace/output, its starting folder.
+        timeout_ms: How long the program may run.
+        manifest: The manifest for the private stack.
+        policy: The mode, keys and pins to demand. By default SANDBOX_POLICY, or else whatever the worker names.
+        ledger: Record the operations in this SQLite file or PostgreSQL URL. By default SANDBOX_LEDGER, or else nowhere.
+        save_dispatch: Write the dispatch to this file, for `hw-sandbox verify`.
+        as_json: Print the whole result, with its evidence, instead of the program's output.
     """
     if not argv:
         raise StackError("Name a program, as in: hw-sandbox run -- python3 -c 'print(6 * 7)'")
-    remote = bool(os.environ.get("SANDBOX_WORKER_URL"))
-    if remote and manifest:
+    url = os.environ.get("SANDBOX_WORKER_URL", "")
+    policy = policy or settings.policy_file(os.environ)
+    if url and manifest:
         raise StackError("--manifest is for a private stack; unset SANDBOX_WORKER_URL, or leave it out.")
-    with contextlib.nullcontext() if remote else DevelopmentStack(settings=_settings(manifest=manifest)) as stack:
+    if policy and not url:
+        raise StackError("No policy can trust a private stack's new key; set SANDBOX_WORKER_URL, or name no policy.")
+    # A pool would only make the one operation wait for its siblings.
+    with contextlib.nullcontext() if url else DevelopmentStack(settings=_settings(manifest, poolSize=0)) as stack:
         from hw_client import terminal
-        from hw_client.client import Client, WorkerError
-        from hw_client.run import OperationFailed, Run
+        from hw_spec.verifier import EvidenceRejected
 
         if stack:
-            terminal.say("SANDBOX_WORKER_URL is not set, so this uses a private stack in development mode")
-        files, stdin = terminal.read_inputs(inputs or []), terminal.read_stdin()
-        if output_dir:
-            output_dir.mkdir(parents=True, exist_ok=True)
-        client = stack.connect() if stack else Client.from_environment(os.environ)
-        assert client
-        work = Run(client, "local")
+            terminal.say("SANDBOX_WORKER_URL is not set, so this uses a private stack in development mode, and its key")
+            stack.connect().close()
+        fields = {"runtime": runtime, "network": network, "limits": {"timeoutMs": timeout_ms}}
+        job = terminal.Job(argv, fields, inputs or [], output_dir, save_dispatch, as_json)
         try:
-            for name, content in files.items():
-                work.write(name, content)
-            try:
-                fields = {"runtime": runtime, "network": network, "limits": {"timeoutMs": timeout_ms}}
-                result = terminal.execute(work, argv, stdin, fields)
-            except InputError as error:
-                terminal.say(str(error))
-                return _DENIED
-            terminal.show(result, as_json)
-            if output_dir:
-                for output in result.outputs:
-                    terminal.download(work, output, output_dir)
-            elif result.outputs and not as_json:
-                terminal.say(f"the program left {len(result.outputs)} file(s); --output-dir saves them")
-        except (WorkerError, OperationFailed) as error:
-            raise StackError(str(error)) from None
-        return terminal.exit_status(result)
+            with terminal.connect(stack, policy, ledger or os.environ.get("SANDBOX_LEDGER") or None) as client:
+                return job.perform(client)
+        except EvidenceRejected as error:
+            raise StackError(f"{error}. Treat the operation as unsandboxed, and any output above as forged.") from None
 
 
 @app.command
-def up(*, root: Path | None = None, port: int = 8787, manifest: Path | None = None) -> int:
-    """Run a development supervisor and worker until SIGTERM, and print how to reach them.
+def up(
+    *,
+    root: Path | None = None,
+    port: int = 8787,
+    manifest: Path | None = None,
+    pool_size: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=64))] = None,
+) -> int:
+    """Run a development supervisor and worker, and print how to reach them.
 
-    Parameters
-    ----------
-    root: The sandbox root, which keeps runs' files. By default HUMANWORK_SANDBOX_ROOT, or a temporary one.
-    port: The worker's port on 127.0.0.1. 0 picks a free one.
-    manifest: A manifest to use instead of the shipped one.
+    SIGTERM or Ctrl-C gives running operations 10 seconds to finish. SIGHUP reads the manifest again.
+
+    Args:
+        root: The sandbox root, with runs' files and the key. By default HUMANWORK_SANDBOX_ROOT, or a temporary one.
+        port: The worker's port on 127.0.0.1. 0 picks a free one.
+        manifest: A manifest to use instead of the shipped one.
+        pool_size: How many sandboxes wait, started ahead of time. 0 starts each on demand.
     """
     if not root and (named := os.environ.get("HUMANWORK_SANDBOX_ROOT")):
         root = Path(named)
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        DevelopmentStack(root, port, _settings(manifest=manifest), show_logs=True) as stack,
-    ):
-        if not stack.connect().health().ready:
+    keys = _settings(manifest, poolSize=pool_size, drainSeconds=_DRAIN_SECONDS)
+    with contextlib.suppress(KeyboardInterrupt), DevelopmentStack(root, port, keys, show_logs=True) as stack:
+        client = stack.connect()
+        if not client.health().ready:
             raise StackError("This host cannot run sandboxes yet; the lines above say why.")
-        print(f"SANDBOX_WORKER_URL={stack.url}\nSANDBOX_WORKER_TOKEN={stack.token}", flush=True)
-        while not stack.has_stopped():
-            time.sleep(0.2)
-        raise StackError("A daemon stopped; the lines above say why.")
+        policy = stack.folder / "policy.toml"
+        policy.write_text(_POLICY.format(*client.policy.trusted_keys))
+        client.close()
+        signal.signal(signal.SIGHUP, lambda *_: stack.reload())
+        try:
+            print(
+                f"SANDBOX_WORKER_URL={stack.url}\nSANDBOX_WORKER_TOKEN={stack.token}\nSANDBOX_POLICY={policy}",
+                flush=True,
+            )
+            while not stack.has_stopped():
+                time.sleep(0.2)
+        except KeyboardInterrupt:
+            stack.drain()
+        else:
+            raise StackError("A daemon stopped; the lines above say why.")
     return 0
+
+
+app.command(audit_commands.verify)
+app.command(audit_commands.ledger_app)
 
 
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
+    failure = _FAILURE
+    if sys.argv[1:2] in (["verify"], ["ledger"]):
+        failure = _UNREADABLE
     try:
-        sys.exit(app(exit_on_error=False))
+        try:
+            sys.exit(app(exit_on_error=False))
+        finally:
+            print(end="", flush=True)
     except CycloptsError:
-        sys.exit(_FAILURE)
+        sys.exit(failure)
     except KeyboardInterrupt:
         sys.exit(130)
-    except (InputError, StackError, OSError) as error:
+    except BrokenPipeError:
+        # As after `| head`. Python would complain when it flushes stdout again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(128 + signal.SIGPIPE)
+    except (InputError, StackError, WorkerError, OperationFailed, LedgerError, OSError) as error:
         print(f"hw-sandbox: {inert(str(error))}", file=sys.stderr)
-        sys.exit(_FAILURE)
+        sys.exit(failure)

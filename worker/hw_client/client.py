@@ -1,106 +1,140 @@
-"""A synchronous client for one worker."""
+"""The client for a worker, or for a load balancer in front of many: sync and async."""
 
-import http.client
-import re
+import os
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar
-from urllib.parse import urlsplit
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Self, Unpack
 
-from hw_client import gate
-from hw_spec.dispatch import Dispatch, OperationIds
-from hw_spec.errors import InputError, refuse
+from hw_client import gate, settings
+from hw_client.core import Core
+from hw_client.errors import WorkerError as WorkerError
+from hw_client.exchanges import Exchange, Live, OnOutput
+from hw_client.run import AsyncRun, Run
+from hw_client.settings import Location, Options
+from hw_client.waiting import Blocking, OnEventLoop, Waiter, finish
+from hw_spec.dispatch import Dispatch
+from hw_spec.errors import refuse
+from hw_spec.policy import Policy
 from hw_spec.result import Result
-from hw_spec.service import CANCEL_ROUTE, HEALTH_ROUTE, OPS_ROUTE, RUN_HEADER, CancelAnswer, Health, Problem
-from hw_spec.wire import WireModel
+from hw_spec.service import Health
 
-Answer = TypeVar("Answer", bound=WireModel)
-
-_CONNECT_SECONDS = 10
-#: Beyond the operation's own timeout, for its launch and its export.
-_PATIENCE_SECONDS = 300
-_DEFAULT_TIMEOUT_SECONDS = 900
+if TYPE_CHECKING:
+    from hw_client.ledger import Ledger
 
 
-class WorkerError(Exception):
-    """The worker could not be reached, or gave no result. `problem` is its answer, if it gave one."""
+class BaseClient:
+    _waiter: ClassVar[Waiter]
 
-    def __init__(self, message: str, problem: Problem | None = None) -> None:
-        super().__init__(message)
-        self.problem = problem
-
-
-class Client:
-    """Opens a connection for each call, so threads may share it. It uses no HTTP proxy."""
-
-    def __init__(self, url: str, token: str) -> None:
-        try:
-            parts = urlsplit(url)
-            self._host, self._port = parts.hostname or "", parts.port
-            usable = parts.scheme in ("http", "https") and re.fullmatch("[!-~]+", url) and self._host
-        except ValueError:
-            usable = False
-        if not usable:
-            raise refuse("SANDBOX_WORKER_URL", "must look like http://127.0.0.1:8787")
-        if not re.fullmatch("[!-~]+", token):
-            raise refuse("SANDBOX_WORKER_TOKEN", "must be set to the worker's token, with no space or line break")
-        self.url = url
-        self._prefix = parts.path.rstrip("/")
-        self._connection = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        self.token = token
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        policy: Policy | Location | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        """Without `url`, the SANDBOX_ variables supply whatever is not given. The default policy is production's."""
+        if url is None:
+            if not (url := os.environ.get("SANDBOX_WORKER_URL")):
+                raise refuse(
+                    "SANDBOX_WORKER_URL", "is not set; `hw-sandbox up` starts a worker and prints what to export"
+                )
+            token = token or os.environ.get("SANDBOX_WORKER_TOKEN")
+            policy = policy or settings.policy_file(os.environ)
+            options = settings.from_environment(os.environ) | options
+        if not isinstance(policy, Policy):
+            policy = Policy.load(Path(policy)) if policy else Policy(policy_version=1)
+        self.url, self.token = url, token or ""
+        self._core = Core(self.url, self.token, policy, options, self._waiter)
 
     @classmethod
-    def from_environment(cls, environment: Mapping[str, str]) -> Self | None:
+    def from_environment(cls, environment: Mapping[str, str], **options: Unpack[Options]) -> Self | None:
         """None if SANDBOX_WORKER_URL is not set."""
-        url = environment.get("SANDBOX_WORKER_URL")
-        return cls(url, environment.get("SANDBOX_WORKER_TOKEN", "")) if url else None
+        if not (url := environment.get("SANDBOX_WORKER_URL")):
+            return None
+        if "ledger" not in options:
+            options["ledger"] = settings.default_ledger(environment)
+        options = settings.from_environment(environment) | options
+        return cls(url, environment.get("SANDBOX_WORKER_TOKEN"), settings.policy_file(environment), **options)
 
-    def dispatch(self, request: Mapping[str, Any] | Dispatch) -> Result:
-        """Runs one operation, and returns its result whatever its status."""
-        dispatch = gate.check(request)
-        timeout_ms = dispatch.limits and dispatch.limits.timeout_ms
-        seconds = (timeout_ms / 1000 if timeout_ms else _DEFAULT_TIMEOUT_SECONDS) + _PATIENCE_SECONDS
-        return self._call(OPS_ROUTE, Result, seconds, dispatch, dispatch.as_sent())
+    @classmethod
+    def for_development(cls, url: str, token: str, **options: Unpack[Options]) -> Self:
+        """For a worker of your own. It believes the mode and the key that the worker names, so that worker could
+        forge any result. Unless asked to, it keeps no ledger and does not retry.
+        """
+        plain: Options = {"ledger": None, "retry_seconds": 0}
+        client = cls(url, token, **(plain | options))
+        client._core.is_credulous = True
+        return client
+
+    @property
+    def policy(self) -> Policy:
+        return self._core.policy
+
+    @property
+    def ledger(self) -> "Ledger | None":
+        return self._core.ledger()
+
+    def prepare(self, request: gate.Request) -> Dispatch:
+        """The dispatch exactly as it will be sent. Whoever stores it can send it again after a crash."""
+        return gate.check(request, self._core.manifest)
+
+
+class Client(BaseClient):
+    """Threads may share it, and it survives a fork."""
+
+    _waiter = Blocking()
+
+    def run(
+        self, org_id: str, run_id: str | None = None, specialist_id: str | None = None, *, shared: bool = False
+    ) -> Run:
+        return Run(self, org_id, run_id, specialist_id, shared=shared)
+
+    def dispatch(self, request: gate.Request, on_output: OnOutput | None = None) -> Result:
+        """Runs one operation, and returns its verified result whatever its status."""
+        return finish(self._core.dispatch(self.prepare(request), Live(on_output) if on_output else Exchange()))
 
     def cancel(self, org_id: str, run_id: str, op_id: str) -> bool:
-        """Returns once the sandbox is gone. False if that operation was not running."""
-        ids = OperationIds.from_wire({"orgId": org_id, "runId": run_id, "opId": op_id})
-        return self._call(CANCEL_ROUTE, CancelAnswer, _PATIENCE_SECONDS, ids, ids.to_json()).cancelled
+        """Returns once the sandbox is gone. False if that operation was not running; it then never will."""
+        return finish(self._core.cancel(org_id, run_id, op_id))
 
     def health(self) -> Health:
-        return self._call(HEALTH_ROUTE, Health, 60)
+        return finish(self._core.health())
 
-    def _call(
-        self,
-        route: str,
-        model: type[Answer],
-        seconds: float,
-        ids: OperationIds | None = None,
-        body: bytes = b"",
-    ) -> Answer:
-        headers = {}
-        if ids:
-            headers = {
-                "Authorization": f"Bearer {self.token}",
-                "Content-Type": "application/json",
-                RUN_HEADER: f"{ids.org_id}/{ids.run_id}",
-            }
-        connection = self._connection(self._host, self._port, timeout=_CONNECT_SECONDS)
-        try:
-            connection.connect()
-            connection.sock.settimeout(seconds)
-            connection.request("POST" if ids else "GET", self._prefix + route, body or None, headers)
-            response = connection.getresponse()
-            data = response.read()
-        except (OSError, http.client.HTTPException) as error:
-            advice = "Check that it is running, and that SANDBOX_WORKER_URL is right."
-            raise WorkerError(f"The worker at {self.url} did not answer ({error}). {advice}") from None
-        finally:
-            connection.close()
-        try:
-            if response.status == 200 or model is Health:
-                return model.from_json(data)
-            problem = Problem.from_json(data)
-        except InputError as error:
-            message = f"{self.url} answered {response.status}, but not as a worker of this release does: {error}"
-            raise WorkerError(message) from None
-        raise WorkerError(f"The worker answered {response.status}: {problem.detail}", problem)
+    def close(self) -> None:
+        """Closes the idle connections. A later call opens new ones."""
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(BaseClient):
+    """Client, for asyncio. Cancelling a task cancels its operation."""
+
+    _waiter = OnEventLoop()
+
+    def run(
+        self, org_id: str, run_id: str | None = None, specialist_id: str | None = None, *, shared: bool = False
+    ) -> AsyncRun:
+        return AsyncRun(self, org_id, run_id, specialist_id, shared=shared)
+
+    async def dispatch(self, request: gate.Request, on_output: OnOutput | None = None) -> Result:
+        return await self._core.dispatch(self.prepare(request), Live(on_output) if on_output else Exchange())
+
+    async def cancel(self, org_id: str, run_id: str, op_id: str) -> bool:
+        return await self._core.cancel(org_id, run_id, op_id)
+
+    async def health(self) -> Health:
+        return await self._core.health()
+
+    async def close(self) -> None:
+        await self._waiter.call(self._core.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -38,8 +39,9 @@ class DevelopmentStack:
         port: int = 0,
         settings: Mapping[str, str | int] | None = None,
         show_logs: bool = False,
+        worker: Mapping[str, str | int] | None = None,
     ) -> None:
-        """`settings` are further keys of the configuration's [supervisor] table."""
+        """`settings` are further keys of the configuration's [supervisor] table, and `worker` of its [worker] table."""
         self.token = secrets.token_urlsafe()
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._show_logs = show_logs
@@ -55,12 +57,13 @@ class DevelopmentStack:
         self.config = self.folder / "config.toml"
         self.log = self.folder / "log"
         self._settings = {"mode": "development", "root": str(self.root), **(settings or {})}
+        self._worker = {"user": str(_WORKER_UID), **(worker or {})} if os.geteuid() == 0 else worker or {}
 
     def __enter__(self) -> Self:
         try:
             lines = ["configVersion = 1", _setting("socket", str(self.socket)), "[supervisor]"]
             lines += [_setting(key, value) for key, value in self._settings.items()]
-            lines += ["[worker]", _setting("user", str(_WORKER_UID))] if os.geteuid() == 0 else []
+            lines += ["[worker]", *(_setting(key, value) for key, value in self._worker.items())]
             self.config.write_text("\n".join(lines), errors="replace")
             self.log.touch(0o600)
             with self._listener:
@@ -98,7 +101,7 @@ class DevelopmentStack:
         """Waits until the supervisor answers through the worker. It may answer that it is not ready."""
         from hw_client.client import Client, WorkerError
 
-        client = Client(self.url, self.token)
+        client = Client.for_development(self.url, self.token)
         deadline = time.monotonic() + _START_SECONDS
         cause = "the supervisor does not answer"
         try:
@@ -110,8 +113,18 @@ class DevelopmentStack:
         except WorkerError as error:
             cause = str(error)
             time.sleep(0.5)  # for the last words of a worker that is exiting
-        said = [line for line in self.log.read_text(errors="replace").splitlines() if ": serving " not in line]
+        said = [_message(line) for line in self.log.read_text(errors="replace").splitlines() if '"info"' not in line]
         raise StackError("\n".join(["The development stack did not start:", *(said[-10:] or [cause])]))
+
+    def reload(self) -> None:
+        for process in self.processes.values():
+            process.send_signal(signal.SIGHUP)
+
+    def drain(self) -> None:
+        """Returns once the running operations have ended, by themselves or at `drainSeconds`."""
+        for daemon in ("worker", "supervisor"):  # the worker needs the supervisor to the last
+            self.processes[daemon].terminate()
+            self.processes[daemon].wait()
 
     def has_stopped(self) -> bool:
         return any(process.poll() is not None for process in self.processes.values())
@@ -132,3 +145,10 @@ class DevelopmentStack:
 
 def _setting(key: str, value: str | int) -> str:
     return f"{key} = {json.dumps(value, ensure_ascii=False)}"
+
+
+def _message(line: str) -> str:
+    try:
+        return str(json.loads(line)["message"])
+    except (ValueError, KeyError, TypeError):
+        return line

@@ -2,76 +2,165 @@
 
 import codecs
 import contextlib
-import hashlib
 import json
 import os
-import secrets
 import select
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from hw_client.client import WorkerError
+from hw_client import files, settings
+from hw_client.client import Client
+from hw_client.errors import OperationFailed, WorkerError
+from hw_client.live import STREAMS, Stream, UnverifiedOutput
 from hw_client.run import Run
-from hw_spec.dispatch import REQUEST_MAX_BYTES
-from hw_spec.errors import refuse
+from hw_client.stack import DevelopmentStack
+from hw_spec.dispatch import REQUEST_MAX_BYTES, encode_base64
+from hw_spec.errors import InputError, refuse
 from hw_spec.names import check_relative_path
 from hw_spec.reasons import Reason
 from hw_spec.result import Output, Result
 from hw_spec.text import inert
-from hw_spec.wire import read_file
 
 TIMEOUT, FAILURE, DENIED = 124, 125, 126
 #: What fits in one request as base64, beside the rest of the dispatch.
-UPLOAD_MAX_BYTES = (REQUEST_MAX_BYTES - 65536) * 3 // 4
+STDIN_MAX_BYTES = (REQUEST_MAX_BYTES - 65536) * 3 // 4
+
+_RETRY_SECONDS = 10
+_FDS: dict[Stream, int] = {"stdout": 1, "stderr": 2}
 
 
 def say(message: str) -> None:
     print(f"hw-sandbox: {inert(message)}", file=sys.stderr, flush=True)
 
 
-def read_inputs(paths: Sequence[Path]) -> dict[str, bytes]:
+def connect(stack: DevelopmentStack | None, policy: Path | None, ledger: str | None) -> Client:
+    if stack:
+        return Client.for_development(stack.url, stack.token, ledger=ledger)
+    url, token = os.environ["SANDBOX_WORKER_URL"], os.environ.get("SANDBOX_WORKER_TOKEN", "")
+    options = settings.from_environment(os.environ) | {"ledger": ledger, "retry_seconds": _RETRY_SECONDS}
+    if policy:
+        return Client(url, token, policy, **options)
+    client = Client.for_development(url, token, **options)
+    if mode := client.health().mode:
+        say(f"no --policy or SANDBOX_POLICY, so this trusts the mode ({mode}) and the key that the worker names")
+    return client
+
+
+@dataclass(frozen=True)
+class Job:
+    argv: Sequence[str]
+    fields: dict[str, Any]
+    inputs: Sequence[Path]
+    output_dir: Path | None
+    dispatch_file: Path | None
+    as_json: bool
+
+    def perform(self, client: Client) -> int:
+        """The command's exit status."""
+        run = client.run("local")
+        try:
+            run.prepare("exec_argv", {"argv": list(self.argv)}, **self.fields)
+        except InputError as error:
+            say(str(error))
+            return DENIED
+        inputs, stdin = _by_name(self.inputs), _read_stdin()
+        if self.output_dir:
+            self.output_dir.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as on_error:
+            on_error.enter_context(run)
+            for name, path in inputs.items():
+                run.upload(name, path)
+            result = self._execute(run, stdin)
+            on_error.pop_all()
+        try:
+            run.close()
+        except (WorkerError, OperationFailed) as error:
+            say(f"the run's files stay on the worker until they expire: {error}")
+        return _exit_status(result)
+
+    def _execute(self, run: Run, stdin: bytes) -> Result:
+        args = {"argv": list(self.argv), "stdinBase64": encode_base64(stdin)}
+        dispatch = run.prepare("exec_argv", args, **self.fields)
+        if self.dispatch_file:
+            # It holds the argv, stdin and the nonce that hides the output in the receipt.
+            with open(self.dispatch_file, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.write(dispatch.as_sent() + b"\n")
+        if self.as_json:
+            result = run.send(dispatch)
+            _write("stdout", json.dumps(result.to_wire(), indent=2).encode() + b"\n")
+        else:
+            screen = _Screen()
+            result = run.send(dispatch, screen.show if screen.decoders else None)
+            screen.finish(result)
+            _remark_on(result)
+        if self.output_dir:
+            for output in result.outputs:
+                _download(run, output, self.output_dir)
+        elif result.outputs and not self.as_json:
+            say(f"the program left {len(result.outputs)} file(s); --output-dir saves them")
+        return result
+
+
+def _by_name(paths: Sequence[Path]) -> dict[str, Path]:
     inputs = {}
     for path in paths:
-        content = read_file(path, UPLOAD_MAX_BYTES)
         if path.name in inputs:
             raise refuse("--input", f"two files are named {path.name!r}; rename one")
         try:
-            inputs[check_relative_path(path.name)] = content
+            inputs[check_relative_path(path.name)] = path
         except ValueError as error:
             raise refuse("--input", f"{path.name!r}: {error}") from None
     return inputs
 
 
-def read_stdin() -> bytes:
+def _read_stdin() -> bytes:
     """All of it, because a dispatch carries its stdin. A terminal gives none."""
     if sys.stdin is None or sys.stdin.isatty():
         return b""
     if not select.select([sys.stdin], [], [], 2)[0]:
         say("waiting for stdin to end; add </dev/null if the program needs none")
-    data = sys.stdin.buffer.read(UPLOAD_MAX_BYTES + 1)
-    if len(data) > UPLOAD_MAX_BYTES:
-        raise refuse("stdin", f"may have at most {UPLOAD_MAX_BYTES} bytes; send less")
+    data = sys.stdin.buffer.read(STDIN_MAX_BYTES + 1)
+    if len(data) > STDIN_MAX_BYTES:
+        raise refuse("stdin", f"may have at most {STDIN_MAX_BYTES} bytes; send more as a file, with --input")
     return data
 
 
-def execute(run: Run, argv: Sequence[str], stdin: bytes, fields: dict[str, Any]) -> Result:
-    op_id = f"op-{secrets.token_hex(8)}"
-    try:
-        return run.exec(argv, stdin, opId=op_id, **fields)
-    except KeyboardInterrupt:
-        with contextlib.suppress(WorkerError):
-            run.client.cancel(run.org_id, run.run_id, op_id)
-        raise
+class _Screen:
+    """A terminal gets the output live, as text that it will not obey.
+
+    A pipe or a file gets the exact bytes, and only once they are verified, because a program may act on them.
+    """
+
+    def __init__(self) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self.decoders = {stream: decoder("backslashreplace") for stream in STREAMS if os.isatty(_FDS[stream])}
+        self._held = dict.fromkeys(STREAMS, "")
+
+    def show(self, piece: UnverifiedOutput, is_last: bool = False) -> None:
+        if decoder := self.decoders.get(piece.stream):
+            text = (self._held[piece.stream] + decoder.decode(piece.data, is_last)).replace("\r\n", "\n")
+            # Its line feed may be in the next piece.
+            held = self._held[piece.stream] = "\r" if text.endswith("\r") and not is_last else ""
+            _write(piece.stream, inert(text.removesuffix(held)).encode())
+
+    def finish(self, result: Result) -> None:
+        for stream, data in zip(STREAMS, (result.stdout_bytes, result.stderr_bytes), strict=True):
+            if stream in self.decoders:
+                self.show(UnverifiedOutput(stream, b""), is_last=True)
+            else:
+                _write(stream, data)
 
 
-def show(result: Result, as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(result.to_wire(), indent=2))
-        return
-    _write(sys.stdout, result.stdout_bytes)
-    _write(sys.stderr, result.stderr_bytes)
+def _write(stream: Stream, data: bytes) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        while data:
+            data = data[os.write(_FDS[stream], data) :]
+
+
+def _remark_on(result: Result) -> None:
     for name, truncated in (("stdout", result.stdout_truncated), ("stderr", result.stderr_truncated)):
         if truncated:
             say(f"{name} was cut at stdioMaxBytes; write long output to a file and use --output-dir")
@@ -85,16 +174,7 @@ def show(result: Result, as_json: bool) -> None:
         say(f"{result.reason}: {result.message}")
 
 
-def _write(stream: TextIO, data: bytes) -> None:
-    """A pipe or a file gets the exact bytes. A terminal gets text that it will not obey."""
-    if stream.isatty():
-        data = inert(codecs.decode(data, errors="backslashreplace").replace("\r\n", "\n")).encode()
-    with contextlib.suppress(BrokenPipeError):
-        while data:
-            data = data[os.write(stream.fileno(), data) :]
-
-
-def exit_status(result: Result) -> int:
+def _exit_status(result: Result) -> int:
     if result.reason in (None, Reason.EXIT_NONZERO, Reason.SIGNALED):
         return 128 + result.signal if result.signal else result.exit_code or 0
     if result.reason == Reason.HOST_NOT_READY:
@@ -102,8 +182,8 @@ def exit_status(result: Result) -> int:
     return {"timeout": TIMEOUT, "denied": DENIED}.get(result.status, FAILURE)
 
 
-def download(run: Run, output: Output, folder: Path) -> None:
-    """The sandbox chose the name, so no link below `folder` is followed; and no file is half written."""
+def _download(run: Run, output: Output, folder: Path) -> None:
+    """The sandbox chose the name, so no link below `folder` is followed."""
     try:
         *parents, name = check_relative_path(output.path).split("/")
     except ValueError:
@@ -116,16 +196,7 @@ def download(run: Run, output: Output, folder: Path) -> None:
                 os.mkdir(parent, dir_fd=here)
             here = os.open(parent, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=here)
             stack.callback(os.close, here)
-        draft, total = f".hw-{secrets.token_hex(8)}", hashlib.sha256()
-        fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=here)
-        try:
-            with open(fd, "wb") as file:
-                for chunk in run.read_chunks(output.path) if output.size_bytes else ():
-                    total.update(chunk)
-                    file.write(chunk)
-            if f"sha256:{total.hexdigest()}" != output.sha256:
-                raise WorkerError(f"{output.path!r} arrived with another hash than the result lists.")
-            os.rename(draft, name, src_dir_fd=here, dst_dir_fd=here)
-        except BaseException:
-            os.unlink(draft, dir_fd=here)
-            raise
+        if output.size_bytes:
+            run.download(output.path, name, sha256=output.sha256, dir_fd=here)
+        else:
+            stack.enter_context(files.replacing(name, here))

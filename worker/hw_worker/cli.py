@@ -1,7 +1,6 @@
 """The `hw-worker` command."""
 
 import asyncio
-import logging
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +10,7 @@ from cyclopts import App, CycloptsError, Parameter
 import hw_spec
 from hw_spec.config import DEFAULT_CONFIG, Config
 from hw_spec.errors import InputError
+from hw_spec.logs import start_logging
 from hw_spec.text import inert
 from hw_worker import server
 
@@ -29,13 +29,14 @@ def serve(
     listen_fd: Annotated[int | None, Parameter(show=False)] = None,
     stop_with_stdin: Annotated[bool, Parameter(show=False)] = False,
 ) -> int:
-    """Serve until SIGTERM. Tokens come from worker.tokenFile, or else from SANDBOX_WORKER_TOKEN.
+    """Serve. SIGHUP reloads the tokens and the certificate, and SIGTERM drains.
 
-    Parameters
-    ----------
-    config: The configuration file.
+    Tokens come from worker.tokenFile, or else from SANDBOX_WORKER_TOKEN.
+
+    Args:
+        config: The configuration file.
     """
-    logging.basicConfig(level=logging.INFO, format="hw-worker: %(message)s")
+    start_logging("hw-worker")
     asyncio.run(server.serve(Config.load(config), listen_fd, stop_with_stdin))
     return 0
 

@@ -4,21 +4,32 @@ import asyncio
 import contextlib
 import encodings.idna
 import encodings.utf_8_sig  # noqa: F401
+import gc
+import ipaddress
 import logging
 import os
+import resource
 import signal
 import socket
+import ssl
+import time
+from collections.abc import Callable
 
 from aiohttp import web
 
 from hw_spec.config import Config, WorkerConfig
 from hw_spec.dispatch import HANDLER_ARGS, Dispatch, OperationIds
-from hw_spec.errors import refuse
+from hw_spec.errors import InputError, refuse
 from hw_spec.service import Health, Problem
-from hw_worker.routes import application
+from hw_worker import tls
+from hw_worker.connections import Connections
+from hw_worker.routes import Routes
 from hw_worker.tokens import Tokens
 
 log = logging.getLogger(__name__)
+
+_CANCEL_SECONDS = 30
+_LAST_ANSWERS_SECONDS = 5
 
 
 def _listen(config: WorkerConfig) -> socket.socket:
@@ -49,24 +60,69 @@ def _give_up_root(config: WorkerConfig) -> None:
         raise refuse("worker.user", f"cannot become uid {uid}: {error.strerror}; start the worker as it") from None
 
 
+def _reload(config: WorkerConfig, routes: Routes, serving: ssl.SSLContext | None) -> None:
+    """Both or neither."""
+    try:
+        tokens, certificate = Tokens(config.token_file, os.environ), tls.load(config)
+    except InputError as error:
+        log.error("the reload is refused, and the old tokens and certificate stay: %s", error)
+        return
+    routes.tokens = tokens
+    if serving and certificate:
+        tls.replace(serving, certificate)
+    log.info("reloaded the tokens%s", " and the certificate" if certificate else "")
+
+
+async def _until(condition: Callable[[], object], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)
+
+
 async def serve(config: Config, listen_fd: int | None = None, stop_with_stdin: bool = False) -> None:
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stop.set)
+    """SIGHUP reloads the tokens and the certificate, SIGTERM drains, and SIGINT cancels at once."""
+    loop, stop, hurry = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+
+    def stop_now() -> None:
+        loop.remove_reader(0)
+        hurry.set()
+        stop.set()
+
+    settings = config.worker
+    routes, certificate = Routes(config, Tokens(settings.token_file, os.environ)), tls.load(settings)
+    loop.add_signal_handler(signal.SIGHUP, _reload, settings, routes, certificate)
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGINT, stop_now)
     if stop_with_stdin:
-        loop.add_reader(0, stop.set)
-    tokens = Tokens(config.worker.token_file, os.environ)
-    app = application(config.socket, tokens, config.worker.request_max_bytes)
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, auto_decompress=False, shutdown_timeout=10)
-    await runner.setup()
-    with _listen(config.worker) if listen_fd is None else socket.socket(fileno=listen_fd) as listener:
-        _give_up_root(config.worker)
-        await web.SockSite(runner, listener, backlog=1024).start()
-        log.info("serving on %s port %d", *listener.getsockname()[:2])
+        loop.add_reader(0, stop_now)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < hard:  # the shipped unit sets both, and forbids the call
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    http = web.Server(routes, handler_cancellation=True, access_log=None, auto_decompress=False)
+    connections = Connections(settings, http)
+    with _listen(settings) if listen_fd is None else socket.socket(fileno=listen_fd) as listener:
+        _give_up_root(settings)
+        handshake = settings.request_seconds if certificate else None
+        await loop.create_server(
+            connections, sock=listener, backlog=1024, ssl=certificate, ssl_handshake_timeout=handshake
+        )
+        sweeping = asyncio.create_task(connections.sweep())
+        host, port = listener.getsockname()[:2]
+        if not certificate and not ipaddress.ip_address(host).is_loopback:
+            keys = "worker.tlsCertificate and worker.tlsKey"
+            log.warning("%s is beyond loopback and there is no TLS: tokens travel in the clear. Set %s.", host, keys)
+        gc.freeze()  # what exists now stays, and a collection that walked it would hold up a request
+        log.info("serving on %s port %d", host, port)
         _notify_systemd("READY=1")
         await stop.wait()
-        loop.remove_reader(0)
-        await runner.cleanup()
+        _notify_systemd("STOPPING=1")
+        routes.draining = True
+        log.info("draining")
+        await _until(lambda: hurry.is_set() or not routes.in_flight, config.supervisor.drain_seconds)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(routes.cancel_the_rest(), _CANCEL_SECONDS)
+        await _until(lambda: not (routes.in_flight or connections.have_unsent_answers()), _LAST_ANSWERS_SECONDS)
+        sweeping.cancel()
 
 
 def _notify_systemd(state: str) -> None:

@@ -1,34 +1,81 @@
-"""The worker's line to the supervisor: one connection for each request, so there is no state to recover."""
+"""The worker's lines to the supervisor. Each carries one request at a time, and is kept for the next."""
 
 import asyncio
-import socket
+from types import TracebackType
 
-from hw_spec.service import FRAME, Verb
+from hw_spec.service import FRAME
 
-_CHUNK_BYTES = 1 << 16
+#: Each idle line costs the supervisor a thread.
+_IDLE_MAX = 16
+_STOPPED = "The supervisor stopped before it answered, and its sandboxes with it."
 
 
 class SupervisorUnavailable(Exception):
     pass
 
 
-async def ask(path: str, verb: Verb, body: bytes = b"") -> tuple[int, bytes]:
-    """The HTTP status and the JSON to answer with. Cancelling this call tells the supervisor of a hang-up."""
-    loop = asyncio.get_running_loop()
-    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as line:
+class Line:
+    """A context manager for one request. Leaving it before the answer has ended tells the supervisor of a hang-up."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, idle: list["Line"]) -> None:
+        self.reader = reader
+        self._writer = writer
+        self._idle = idle
+        self._answered = False
+
+    def __enter__(self) -> "Line":
+        self._answered = False
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._answered and len(self._idle) < _IDLE_MAX:
+            self._idle.append(self)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+    def is_open(self) -> bool:
+        return not (self.reader.at_eof() or self._writer.is_closing())
+
+    def ask(self, verb: int, body: bytes) -> None:
+        self._writer.write(FRAME.pack(verb, len(body)) + body)
+
+    async def send_content(self, data: bytes) -> None:
         try:
-            line.connect(path)  # a Unix socket connects at once, or not at all
+            self._writer.write(data)
+            await self._writer.drain()
+        except OSError:
+            raise SupervisorUnavailable(_STOPPED) from None
+
+    async def receive(self) -> tuple[int, bytes]:
+        """The next message: an HTTP status, which ends the answer, or an `Interim`."""
+        try:
+            code, length = FRAME.unpack(await self.reader.readexactly(FRAME.size))
+            body = await self.reader.readexactly(length)
+        except (OSError, asyncio.IncompleteReadError):
+            raise SupervisorUnavailable(_STOPPED) from None
+        self._answered = code >= 200
+        return code, body
+
+
+class Link:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._idle: list[Line] = []
+
+    async def line(self) -> Line:
+        while self._idle:
+            if (line := self._idle.pop()).is_open():
+                return line
+            line.close()
+        try:
+            return Line(*await asyncio.open_unix_connection(self._path, limit=1 << 18), self._idle)
         except OSError as error:
             raise SupervisorUnavailable(f"The supervisor cannot be reached ({error.strerror}); nothing ran.") from None
-        answer = bytearray()
-        try:
-            await loop.sock_sendall(line, FRAME.pack(verb, len(body)) + body)
-            while chunk := await loop.sock_recv(line, _CHUNK_BYTES):
-                answer += chunk
-                if len(answer) >= FRAME.size:
-                    status, length = FRAME.unpack_from(answer)
-                    if len(answer) == FRAME.size + length:
-                        return status, bytes(answer[FRAME.size :])
-        except OSError:
-            pass
-    raise SupervisorUnavailable("The supervisor stopped before it answered, and its sandboxes with it.")
+
+    async def ask(self, verb: int, body: bytes = b"") -> tuple[int, bytes]:
+        with await self.line() as line:
+            line.ask(verb, body)
+            return await line.receive()

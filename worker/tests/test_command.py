@@ -1,18 +1,21 @@
 """`hw-sandbox`, as a person uses it."""
 
+import contextlib
 import json
 import os
 import pty
 import secrets
 import signal
+import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from hw_client import gate
-from hw_spec.errors import InputError
+from hw_client import Client
+from hw_supervisor import manifests
 
 PROGRAM = Path(sys.executable).parent / "hw-sandbox"
 
@@ -60,6 +63,10 @@ def test_exit_statuses(sandbox, arguments, status, said):
     assert said in done.stderr.decode()
 
 
+def test_the_help_explains_the_options(command):
+    assert b"A runtime from the manifest." in command("hw-sandbox", "run", "--help", env={"COLUMNS": "200"}).stdout
+
+
 def test_everything_after_the_dashes_is_the_programs(sandbox):
     words = ["--help", "-h", "--version", "--json", "--", "-", "", "[1, 2]", "a=b"]
     done = sandbox("--", "python3", "-c", "import json, sys; print(json.dumps(sys.argv[1:]))", *words)
@@ -70,11 +77,14 @@ def test_a_pipe_gets_the_exact_bytes(sandbox):
     assert sandbox("--", "cat", stdin=bytes(range(256))).stdout == bytes(range(256))
 
 
-def test_a_terminal_gets_text_that_it_will_not_obey(environment):
+def test_a_terminal_gets_live_text_that_it_will_not_obey(environment):
     ours, theirs = pty.openpty()
-    argv = [PROGRAM, "run", "--", "printf", "\\033]0;owned\\007é"]
-    subprocess.run(argv, stdin=theirs, stdout=theirs, env=os.environ | environment, check=True)
-    assert os.read(ours, 100).decode() == "\\x1b]0;owned\\x07é"
+    source = "import time; print('\\033]0;owned\\007é', end='', flush=True); time.sleep(60)"
+    argv = [PROGRAM, "run", "--", "python3", "-c", source]
+    with subprocess.Popen(argv, stdin=theirs, stdout=theirs, env=environment) as process:
+        shown = os.read(ours, 100).decode()
+        process.terminate()
+    assert (shown, process.returncode) == ("\\x1b]0;owned\\x07é", 130)
     for fd in (ours, theirs):
         os.close(fd)
 
@@ -123,7 +133,8 @@ def test_a_worker_that_cannot_be_used_is_an_error_and_never_a_private_stack(comm
 def test_ending_the_command_ends_its_sandbox_and_its_stack(open_folder, eventually, processes_with, number):
     mark = f"60.{secrets.randbelow(10**9)}"
     environment = {"PATH": os.environ["PATH"], "TMPDIR": str(open_folder)}
-    with subprocess.Popen([PROGRAM, "run", "--", "sleep", mark], stdin=subprocess.DEVNULL, env=environment) as process:
+    argv = ["env", "--default-signal=INT", PROGRAM, "run", "--", "sleep", mark]  # a background job ignores it
+    with subprocess.Popen(argv, stdin=subprocess.DEVNULL, env=environment) as process:
         eventually(lambda: len(processes_with(mark)) == 2)
         (config,) = open_folder.glob("*/config.toml")
         process.send_signal(number)
@@ -131,19 +142,90 @@ def test_ending_the_command_ends_its_sandbox_and_its_stack(open_folder, eventual
     assert process.returncode == (130 if number == signal.SIGINT else -number)
 
 
-def test_up_serves_until_sigterm_and_keeps_its_root(command, open_folder):
-    argv = [PROGRAM, "up", "--root", open_folder / "root", "--port", "0"]
-    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as process:
+def test_up_prints_a_policy_reloads_on_sighup_and_drains_on_sigterm(command, open_folder, eventually, processes_with):
+    manifest, mark = open_folder / "manifest.toml", secrets.token_hex(8)
+    manifest.write_bytes(manifests.shipped("development"))
+    argv = [PROGRAM, "up", "--root", open_folder / "root", "--port", "0", "--manifest", manifest, "--pool-size", "1"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as process, ThreadPoolExecutor() as pool:
         try:
-            environment = dict(process.stdout.readline().strip().split("=", 1) for _ in range(2))
+            environment = dict(process.stdout.readline().strip().split("=", 1) for _ in range(3))
+            assert list(environment) == ["SANDBOX_WORKER_URL", "SANDBOX_WORKER_TOKEN", "SANDBOX_POLICY"]
             done = command("hw-sandbox", "run", "--", "echo", "hi", env=environment)
+            run = Client.from_environment(environment, retry_seconds=0).run("o")
+            assert run.exec(["dd", "--version"]).status == "denied"
+            manifest.write_text(manifest.read_text().replace('"true",', '"true", "dd",'))
+            process.send_signal(signal.SIGHUP)
+            eventually(lambda: run.exec(["dd", "--version"]).status == "ok")
+            running = pool.submit(run.exec, ["python3", "-c", "import time; time.sleep(1)", mark])
+            eventually(lambda: processes_with(mark))
         finally:
             process.terminate()
-    assert (process.returncode, done.stdout, done.stderr) == (0, b"hi\n", b"")
-    assert os.listdir(open_folder / "root/stores") == ["local"]
+    assert (process.returncode, done.stdout, done.stderr, running.result().status) == (0, b"hi\n", b"", "ok")
+    assert "o" in os.listdir(open_folder / "root/stores")
 
 
-@pytest.mark.parametrize("args", [{"argv": ["/bin/bash", "-c", "id"]}, {"command": "id"}, {"argv": ["id"], "env": {}}])
-def test_the_gate_lets_no_shell_or_environment_out(args):
-    with pytest.raises(InputError, match=r"no raw shell|no environment"):
-        gate.check({"schemaVersion": 1, "orgId": "o", "runId": "r", "opId": "p", "op": "exec_argv", "args": args})
+def test_without_a_policy_it_says_whom_it_trusts_and_with_one_it_shows_nothing_rejected(
+    sandbox, stack_policy, tmp_path
+):
+    (line,) = sandbox("--", "true").stderr.decode().splitlines()
+    assert "trusts the mode (development) and the key that the worker names" in line
+    (tmp_path / "policy").write_bytes(stack_policy.model_copy(update={"mode": "production"}).to_json())
+    done = sandbox("--policy", tmp_path / "policy", "--", "echo", "ran")
+    assert (done.returncode, done.stdout, b"unsandboxed" in done.stderr) == (125, b"", True)
+
+
+def test_a_policy_is_never_dropped_for_a_private_stack(command):
+    done = command("hw-sandbox", "run", "--", "echo", "ran", env={"SANDBOX_POLICY": "policy.toml"})
+    assert (done.returncode, done.stdout, b"private stack's new key" in done.stderr) == (125, b"", True)
+
+
+def test_verify_accepts_rejects_or_cannot_read(sandbox, command, stack_policy, tmp_path):
+    result = sandbox("--json", "--save-dispatch", tmp_path / "dispatch", "--", "false").stdout
+    assert (tmp_path / "dispatch").stat().st_mode & 0o077 == 0
+    for name, content in {
+        "result": b"\xef\xbb\xbf" + result.replace(b"\n", b"\r\n"),
+        "forged": result.replace(b'"stdout": ""', b'"stdout": "x", "\\u001b[2J": 1'),
+        "cut": result[:-9],
+        "policy": stack_policy.to_json(),
+        "misspelt": b"policyVersion = 1\ntrustedKey = []",
+    }.items():
+        (tmp_path / name).write_bytes(content)
+    for arguments, status, said in (
+        ("result --dispatch dispatch --policy policy", 0, "ended error (exit_nonzero) in development mode"),
+        ("result --dispatch dispatch", 1, "receipt_untrusted"),
+        ("forged --dispatch dispatch --policy policy", 1, "receipt_mismatch: stdout"),
+        ("cut --dispatch dispatch --policy policy", 2, "cut: not valid JSON"),
+        ("result --dispatch dispatch --policy misspelt", 2, "misspelt: trustedKey: unknown field; did you mean"),
+        ("result", 2, "--dispatch"),
+    ):
+        done = command("hw-sandbox", "verify", *arguments.split(), cwd=tmp_path)
+        printed = (done.stdout + done.stderr).decode()
+        assert (done.returncode, said in printed, "\x1b" in printed) == (status, True, False), printed
+
+
+def test_the_ledger_lists_shows_and_verifies_what_run_recorded(sandbox, command, stack_policy, tmp_path):
+    def ledger(*arguments):
+        done = command("hw-sandbox", "ledger", *arguments, env={"SANDBOX_LEDGER": "db"}, cwd=tmp_path)
+        return done.returncode, (done.stdout + done.stderr).decode()
+
+    (tmp_path / "policy").write_bytes(stack_policy.to_json())
+    status, said = ledger("list")
+    assert (status, "There is no ledger" in said, os.listdir(tmp_path)) == (2, True, ["policy"])
+    sandbox("--ledger", tmp_path / "db", "--", "false")
+    _, closed, failed = (line.split() for line in ledger("list")[1].splitlines())
+    assert (closed[3:5], failed[3:]) == (
+        ["run_close", "succeeded"],
+        ["exec_argv", "failed", "exit_nonzero", "complete"],
+    )
+    assert json.loads(ledger("show", failed[2])[1]) == json.loads(ledger("list", "--outcome", "failed", "--json")[1])
+    assert ledger("verify", "--policy", "policy") == (
+        0,
+        "2 verified (2 in development mode), 0 failed, 0 without a result\n",
+    )
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as database, database:
+        database.execute(
+            "UPDATE sandbox_ledger SET outcome = 'succeeded', op_id = ?, limits = '{' WHERE id = 1", ["\x1b\n"]
+        )
+    status, said = ledger("verify", "--policy", "policy")
+    assert (status, "/\\x1b\\n: limits differs from the receipt's; outcome differs" in said) == (1, True), said
+    assert [ledger(*words)[0] for words in (["show", "3"], ["verify"], ["list", "--ledger", "policy"])] == [2, 2, 2]

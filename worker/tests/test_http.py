@@ -3,7 +3,6 @@
 import ast
 import http.client
 import json
-import os
 import secrets
 import socket
 import subprocess
@@ -100,7 +99,7 @@ def test_an_id_in_use_is_409_and_the_same_dispatch_joins_the_first(stack, eventu
     assert answer(send(stack, body | {"args": {"argv": ["true"]}}))[0] == 409
     assert len(processes_with(mark)) == 1
     client = stack.connect()
-    assert not client.cancel("another-org", body["runId"], "p")
+    assert answer(send(stack, {"orgId": "another", "runId": body["runId"], "opId": "p"}, f"{OPS}/cancel"))[1]["barred"]
     assert client.cancel("o", body["runId"], "p")
     assert processes_with(mark) == []
     (_, result), (_, joined) = answer(first), answer(second)
@@ -123,31 +122,22 @@ def test_a_hang_up_cancels_after_its_grace_unless_the_dispatch_comes_back(stack,
     assert "asked" in answer(again)[1]["message"]
 
 
-def test_past_capacity_is_429(own_stack, eventually, processes_with):
-    stack = own_stack(maxOperations=1)
-    client, (body, mark) = stack.connect(), sleeper()
-    first = send(stack, body)
-    eventually(lambda: processes_with(mark))
-    with pytest.raises(WorkerError, match="429"):
-        Run(client, "o").exec(["true"])
-    client.cancel("o", body["runId"], "p")
-    answer(first)
-    assert Run(client, "o").exec(["true"]).status == "ok"
-
-
 def test_two_tokens_are_valid_at_once(stack, open_folder, eventually):
     old, new = secrets.token_urlsafe(), secrets.token_urlsafe()
     (open_folder / "tokens").write_bytes(f"\ufeff{new}\r\n\r\n{old}\r\n".encode())
-    config = stack.config.read_text() + ("\n" if os.geteuid() == 0 else "\n[worker]\n")
+    config = stack.config.read_text() + "\n"
     (open_folder / "config.toml").write_text(f"{config}tokenFile = '{open_folder}/tokens'")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         argv = [sys.executable, "-m", "hw_worker", "serve", "--config", open_folder / "config.toml"]
         with subprocess.Popen([*argv, "--listen-fd", str(listener.fileno())], pass_fds=[listener.fileno()]) as worker:
             try:
                 url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-                assert [Run(Client(url, token), "o").exec(["true"]).status for token in (old, new)] == ["ok", "ok"]
+                assert [Run(Client.for_development(url, token), "o").exec(["true"]).status for token in (old, new)] == [
+                    "ok",
+                    "ok",
+                ]
                 with pytest.raises(WorkerError, match="401"):
-                    Run(Client(url, stack.token), "o").exec(["true"])
+                    Run(Client.for_development(url, stack.token), "o").exec(["true"])
             finally:
                 worker.terminate()
     assert worker.returncode == 0

@@ -1,0 +1,47 @@
+"""What the client raises, beside InputError for a refused dispatch and EvidenceRejected for a refused result."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hw_spec.dispatch import Dispatch
+    from hw_spec.result import Result
+    from hw_spec.service import Problem
+
+
+class WorkerError(Exception):
+    """The worker could not be reached, or gave no result. `problem` is its answer, if it gave one."""
+
+    #: What was sent. While its run's store lives, sending it again is safe, and gets the result if there was one.
+    dispatch: "Dispatch | None" = None
+    #: False if every request that went out was refused with a 4xx, which is only the worker's word.
+    may_have_run = True
+
+    def __init__(self, message: str, problem: "Problem | None" = None) -> None:
+        super().__init__(message)
+        self.problem = problem
+
+
+class IdsTaken(WorkerError):
+    """The worker says that another dispatch has these ids, and so that this one did not run."""
+
+
+class FileUnconfirmed(WorkerError):
+    """A file has changed, perhaps by an operation of this run whose result is missing. Its content is withheld."""
+
+
+class OperationFailed(Exception):
+    """An operation whose answer was needed did not end `ok`."""
+
+    def __init__(self, result: "Result") -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"{self.result.reason}: {self.result.message}"
+
+
+class LedgerError(Exception):
+    """The ledger could not be opened, read or written."""
+
+    #: The verified result, if the operation ran and only its outcome could not be recorded.
+    result: "Result | None" = None

@@ -1,0 +1,131 @@
+"""Writes and reads the ledger."""
+
+import importlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Any, Self
+
+import sqlalchemy as sa
+
+from hw_client.errors import LedgerError
+from hw_client.ledger import rows, schema
+from hw_client.ledger.database import Database
+from hw_client.ledger.rows import Outcome, Row, Standing
+from hw_client.ledger.schema import LEDGER
+from hw_spec.dispatch import Dispatch
+from hw_spec.result import Result
+from hw_spec.verifier import Violation
+
+_PAGE_ROWS = 500
+_BLANK = dict.fromkeys(schema.OUTCOME_COLUMNS)
+_PENDING = _BLANK | {"outcome": "pending", "standing": Standing.PENDING}
+_THE_ROW = LEDGER.update().where(LEDGER.c.dispatch_hash == sa.bindparam("hash"))
+_UP_TO_STANDING = _THE_ROW.where(LEDGER.c.standing <= sa.bindparam("up_to"))
+
+
+class Ledger:
+    """One row for each dispatch. Threads and processes may share it, and what a method wrote is on the disk."""
+
+    def __init__(self, location: str | os.PathLike[str], *, create: bool = True) -> None:
+        """`location` is an SQLite file or a PostgreSQL URL. It is opened and migrated now."""
+        self._database = database = Database(location)
+        self.name = database.name
+        missing = LedgerError(f"There is no ledger at {self.name}. Name one with --ledger or SANDBOX_LEDGER.")
+        if create:
+            database.prepare_for_writing()
+        elif database.file and not os.path.exists(database.file):
+            raise missing
+        # Looking first lets an auditor open it without the right to write.
+        with database.transaction() as connection:
+            version = schema.version_of(connection, self.name)
+        if not (version or create):
+            raise missing
+        if version < len(schema.MIGRATIONS):
+            with database.transaction() as connection:
+                schema.migrate(connection, self.name)
+        insert = importlib.import_module(f"sqlalchemy.dialects.{database.engine.dialect.name}").insert
+        self._insert = insert(LEDGER).on_conflict_do_nothing(index_elements=["dispatch_hash"]).returning(LEDGER.c.id)
+
+    def record_dispatch(self, dispatch: Dispatch, dispatch_hash: str, worker: str) -> bool:
+        """True if it was sent before, and may have run then."""
+        values = dispatch.model_dump(
+            include={"org_id", "run_id", "op_id", "op", "runtime", "specialist_id"}, by_alias=False
+        )
+        values |= {"dispatch_hash": dispatch_hash, "worker": worker, "dispatched_at": datetime.now(UTC)}
+        with self._database.transaction() as connection:
+            if connection.execute(self._insert, values | _PENDING).all():
+                return False
+            before = connection.scalar(sa.select(LEDGER.c.outcome).filter_by(dispatch_hash=dispatch_hash))
+            # It is being sent again, and may run this time.
+            connection.execute(_UP_TO_STANDING, _PENDING | {"hash": dispatch_hash, "up_to": Standing.NOT_FINAL})
+            return bool(before != "blocked")
+
+    def record_result(self, dispatch_hash: str, result: Result) -> None:
+        """`result` has been verified."""
+        with self._database.transaction() as connection:
+            _settle(connection, dispatch_hash, rows.of_result(result))
+
+    def record_rejection(self, dispatch_hash: str, violations: Iterable[Violation]) -> None:
+        """The violations stay in the row, even if a verified result came before or comes after."""
+        with self._database.transaction() as connection:
+            _settle(connection, dispatch_hash, {"outcome": "unsandboxed", "standing": Standing.REJECTED})
+            connection.execute(_THE_ROW, {"hash": dispatch_hash, "violations": rows.of_violations(violations)})
+
+    def record_no_result(self, dispatch_hash: str, outcome: Outcome, reason: str) -> None:
+        with self._database.transaction() as connection:
+            _settle(connection, dispatch_hash, {"outcome": outcome, "reason": reason, "standing": Standing.NO_RESULT})
+
+    def rows(
+        self,
+        org_id: str | None = None,
+        run_id: str | None = None,
+        op_id: str | None = None,
+        *,
+        row_id: int | None = None,
+        outcome: Outcome | None = None,
+        cleanup_retrying: bool = False,
+        newest_first: bool = False,
+    ) -> Iterator[Row]:
+        """Reads a page at a time. "unsandboxed" finds every row that was ever given a rejected result."""
+        if any(name and not (name.isascii() and name.isprintable()) for name in (org_id, run_id, op_id)):
+            return  # no id is like that, and a driver may refuse to ask
+        wanted = {"org_id": org_id, "run_id": run_id, "op_id": op_id, "id": row_id}
+        query = sa.select(LEDGER).filter_by(**{name: value for name, value in wanted.items() if value is not None})
+        if outcome == "unsandboxed":
+            query = query.where(LEDGER.c.violations.is_not(None))
+        elif outcome:
+            query = query.filter_by(outcome=outcome)
+        if cleanup_retrying:
+            query = query.filter_by(cleanup_state="retrying")
+        page = query = query.order_by(LEDGER.c.id.desc() if newest_first else LEDGER.c.id).limit(_PAGE_ROWS)
+        while True:
+            with self._database.transaction() as connection:
+                found = [_row(values) for values in connection.execute(page).mappings()]
+            yield from found
+            if len(found) < _PAGE_ROWS:
+                return
+            page = query.where(LEDGER.c.id < found[-1].id if newest_first else LEDGER.c.id > found[-1].id)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _settle(connection: sa.Connection, dispatch_hash: str, values: dict[str, Any]) -> None:
+    which = {"hash": dispatch_hash, "up_to": values["standing"] - 1}
+    connection.execute(_UP_TO_STANDING, _BLANK | values | {"settled_at": datetime.now(UTC)} | which)
+
+
+def _row(stored: Mapping[Any, Any]) -> Row:
+    values = {name: value for name, value in stored.items() if name != "standing"}
+    for name in ("dispatched_at", "settled_at"):
+        # SQLite keeps no time zone.
+        if values[name] and not values[name].tzinfo:
+            values[name] = values[name].replace(tzinfo=UTC)
+    return Row(**values)

@@ -1,0 +1,158 @@
+"""What a row may hold, and how to check one against its receipt. Pure."""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime, timedelta
+from enum import IntEnum
+from typing import Any, Literal
+
+from pydantic.alias_generators import to_camel
+
+from hw_spec.reasons import Reason
+from hw_spec.result import Result
+from hw_spec.verifier import EvidenceRejected, Violation, audit
+
+Outcome = Literal["pending", "succeeded", "blocked", "failed", "cancelled", "unsandboxed"]
+
+_OUTCOMES: dict[str, Outcome] = {
+    "ok": "succeeded",
+    "denied": "blocked",
+    "error": "failed",
+    "timeout": "failed",
+    "cancelled": "cancelled",
+}
+_WITHOUT_RECEIPT = ("pending", "blocked", "failed", "cancelled", "unsandboxed")
+#: The columns that copy the field of the same name, which the receipt signs in the clear.
+_COPIED = (
+    "status",
+    "reason",
+    "exit_code",
+    "signal",
+    "duration_ms",
+    "mode",
+    "sandbox_backend",
+    "supervisor_version",
+    "operation_manifest_hash",
+    "sandbox_profile_hash",
+    "seccomp_profile_hash",
+    "requested_network",
+    "effective_network",
+    "limits",
+    "cleanup",
+)
+_IDENTITY = ("org_id", "run_id", "op_id", "dispatch_hash")
+#: The worker does not keep these results, or they only say that it no longer has the real one.
+_NOT_FINAL = (Reason.HOST_NOT_READY, Reason.RUN_STORE_LOST, Reason.SPECIALIST_MISMATCH, Reason.RESULT_EXPIRED)
+_FIELD_NAMES = frozenset(map(to_camel, Result.model_fields))
+_VIOLATIONS_KEPT = 100
+
+
+class Standing(IntEnum):
+    """A dispatch that is sent again keeps its row. An outcome gives way only to one that stands higher."""
+
+    PENDING = 0
+    NO_RESULT = 1
+    NOT_FINAL = 2
+    REJECTED = 3
+    FINAL = 4
+
+
+@dataclass(frozen=True)
+class Row:
+    """docs/ledger.md explains each column."""
+
+    id: int
+    org_id: str
+    run_id: str
+    op_id: str
+    dispatch_hash: str
+    op: str
+    runtime: str | None
+    specialist_id: str | None
+    worker: str
+    dispatched_at: datetime
+    outcome: Outcome
+    settled_at: datetime | None
+    violations: list[dict[str, str]] | None
+    status: str | None
+    reason: str | None
+    exit_code: int | None
+    signal: int | None
+    duration_ms: int | None
+    stdout_bytes: int | None
+    stderr_bytes: int | None
+    output_count: int | None
+    mode: str | None
+    sandbox_backend: str | None
+    supervisor_version: str | None
+    operation_manifest_hash: str | None
+    sandbox_profile_hash: str | None
+    seccomp_profile_hash: str | None
+    requested_network: str | None
+    effective_network: str | None
+    limits: dict[str, Any] | None
+    cleanup: dict[str, bool] | None
+    cleanup_state: Literal["complete", "retrying"] | None
+    cleanup_retry_seconds: int | None
+    receipt: dict[str, Any] | None
+
+    @property
+    def key(self) -> str:
+        return f"{self.org_id}/{self.run_id}/{self.op_id}"
+
+    def to_wire(self) -> dict[str, Any]:
+        values = asdict(self)
+        if self.settled_at and isinstance(self.cleanup_retry_seconds, int):
+            with contextlib.suppress(OverflowError):  # in a row that was tampered with
+                values["cleanup_retry_until"] = self.settled_at + timedelta(seconds=self.cleanup_retry_seconds)
+        return {to_camel(name): _stamp(each) if isinstance(each, datetime) else each for name, each in values.items()}
+
+    def faults(self, trusted_keys: Sequence[str]) -> list[str]:
+        """Why the row is not what a trusted supervisor signed. A row without a receipt may claim no result."""
+        if self.receipt is None:
+            claims = [
+                name for name in (*_COPIED, "cleanup_state") if name != "reason" and getattr(self, name) is not None
+            ]
+            claims += ["outcome"] * (self.outcome not in _WITHOUT_RECEIPT)
+            return [f"it has no receipt for its {', '.join(map(to_camel, claims))}"] if claims else []
+        try:
+            statement = audit(self.receipt, trusted_keys)
+        except EvidenceRejected as rejection:
+            return list(map(str, rejection.violations))
+        signed = _signed_columns(statement) | {name: statement[to_camel(name)] for name in _IDENTITY}
+        wrong = [name for name, value in signed.items() if getattr(self, name) != value]
+        return [f"{to_camel(name)} differs from the receipt's" for name in wrong]
+
+
+def _stamp(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _signed_columns(signed: Mapping[str, Any]) -> dict[str, Any]:
+    """From a result in wire form, or from the statement in its receipt."""
+    # The verifier accepts an incomplete cleanup only while it is being retried.
+    retry = signed["cleanupRetry"]
+    return {name: signed[to_camel(name)] for name in _COPIED} | {
+        "outcome": _OUTCOMES[signed["status"]],
+        "cleanup_state": "retrying" if retry else "complete",
+        "cleanup_retry_seconds": retry and retry["ttlSeconds"],
+    }
+
+
+def of_result(result: Result) -> dict[str, Any]:
+    signed = result.model_dump(mode="json", include={*_COPIED, "cleanup_retry", "receipt"})
+    return _signed_columns(signed) | {
+        "standing": Standing.NOT_FINAL if result.reason in _NOT_FINAL else Standing.FINAL,
+        "stdout_bytes": len(result.stdout_bytes),
+        "stderr_bytes": len(result.stderr_bytes),
+        "output_count": len(result.outputs),
+        "receipt": signed["receipt"],
+    }
+
+
+def of_violations(violations: Iterable[Violation]) -> list[dict[str, str]]:
+    """Every part of a rejected result is an attacker's text, its keys too. Only names of our own are kept."""
+    named = ((str(violation.code), violation.field.partition(".")[0]) for violation in violations)
+    kept = sorted({(code, field if field in _FIELD_NAMES else "") for code, field in named})
+    return [{"code": code, "field": field} for code, field in kept[:_VIOLATIONS_KEPT]]

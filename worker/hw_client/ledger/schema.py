@@ -1,0 +1,87 @@
+"""The ledger's table, and the migrations that lead to it."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from hw_client.errors import LedgerError
+
+_JSON = sa.JSON(none_as_null=True)
+_TIME = sa.DateTime(timezone=True)
+
+#: Each entry's statements bring the database to the next version. Add entries; never edit one that was released.
+MIGRATIONS: list[tuple[str, ...]] = [
+    (
+        """CREATE TABLE sandbox_ledger (
+            id {serial}, org_id TEXT NOT NULL, run_id TEXT NOT NULL, op_id TEXT NOT NULL,
+            dispatch_hash TEXT NOT NULL UNIQUE, op TEXT NOT NULL, runtime TEXT, specialist_id TEXT,
+            worker TEXT NOT NULL, dispatched_at {time} NOT NULL, violations {json},
+            outcome TEXT NOT NULL, standing BIGINT NOT NULL, settled_at {time}, status TEXT, reason TEXT,
+            exit_code BIGINT, signal BIGINT, duration_ms BIGINT,
+            stdout_bytes BIGINT, stderr_bytes BIGINT, output_count BIGINT,
+            mode TEXT, sandbox_backend TEXT, supervisor_version TEXT,
+            operation_manifest_hash TEXT, sandbox_profile_hash TEXT, seccomp_profile_hash TEXT,
+            requested_network TEXT, effective_network TEXT, limits {json},
+            cleanup {json}, cleanup_state TEXT, cleanup_retry_seconds BIGINT, receipt {json})""",
+        "CREATE INDEX sandbox_ledger_ids ON sandbox_ledger (org_id, run_id, op_id)",
+    ),
+]
+_TYPES = {
+    "sqlite": {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "time": "TEXT", "json": "TEXT"},
+    "postgresql": {"serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", "time": "TIMESTAMPTZ", "json": "JSONB"},
+}
+#: Taken before the version is read, so that of several first opens one migrates and the others wait for it.
+_LOCKS = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "SELECT pg_advisory_xact_lock(7528595416385349490)"}
+
+
+def _columns(kind: sa.types.TypeEngine[Any], names: str) -> list[sa.Column[Any]]:
+    return [sa.Column(name, kind) for name in names.split()]
+
+
+_ABOUT_THE_OUTCOME = [
+    *_columns(sa.Text(), "outcome status reason mode sandbox_backend supervisor_version cleanup_state"),
+    *_columns(sa.Text(), "operation_manifest_hash sandbox_profile_hash seccomp_profile_hash"),
+    *_columns(sa.Text(), "requested_network effective_network"),
+    *_columns(sa.BigInteger(), "standing exit_code signal duration_ms cleanup_retry_seconds"),
+    *_columns(sa.BigInteger(), "stdout_bytes stderr_bytes output_count"),
+    *_columns(_JSON, "limits cleanup receipt"),
+    *_columns(_TIME, "settled_at"),
+]
+OUTCOME_COLUMNS = tuple(column.name for column in _ABOUT_THE_OUTCOME)
+LEDGER = sa.Table(
+    "sandbox_ledger",
+    sa.MetaData(),
+    sa.Column("id", sa.BigInteger, primary_key=True),
+    *_columns(sa.Text(), "org_id run_id op_id dispatch_hash op runtime specialist_id worker"),
+    *_columns(_TIME, "dispatched_at"),
+    *_columns(_JSON, "violations"),
+    *_ABOUT_THE_OUTCOME,
+)
+_VERSIONS = sa.Table(
+    "sandbox_ledger_versions", sa.MetaData(), sa.Column("version", sa.Integer, primary_key=True, autoincrement=False)
+)
+
+
+def version_of(connection: sa.Connection, name: str) -> int:
+    """0 for a database without a ledger."""
+    if not sa.inspect(connection).has_table(_VERSIONS.name):
+        return 0
+    version = int(connection.scalar(sa.select(sa.func.max(_VERSIONS.c.version))) or 0)
+    if version > len(MIGRATIONS):
+        raise LedgerError(
+            f"The ledger {name} has version {version}, and this release knows only {len(MIGRATIONS)}. "
+            "Upgrade humanwork-sandbox here."
+        )
+    return version
+
+
+def migrate(connection: sa.Connection, name: str) -> None:
+    """In the caller's transaction, so that a crash leaves the old version whole."""
+    dialect = connection.dialect.name
+    connection.exec_driver_sql(_LOCKS[dialect])
+    current = version_of(connection, name)
+    _VERSIONS.create(connection, checkfirst=True)
+    for version, statements in enumerate(MIGRATIONS[current:], current + 1):
+        for statement in statements:
+            connection.exec_driver_sql(statement.format_map(_TYPES[dialect]))
+        connection.execute(_VERSIONS.insert().values(version=version))

@@ -1,0 +1,82 @@
+"""Cuts off connections that are slow to ask, slow to listen, idle, or too many."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any, cast
+
+from hw_spec.config import WorkerConfig
+
+_SWEEP_SECONDS = 0.5
+
+
+class Connection(asyncio.Protocol):
+    """Stands in front of aiohttp's protocol, which waits for a request's head for ever."""
+
+    def __init__(self, inner: asyncio.Protocol, connections: "Connections") -> None:
+        self._inner = inner
+        self._connections = connections
+        self._config = connections.config
+        self._is_idle = False
+        #: None while a handler has it, and keeps its own time.
+        self.deadline: float | None = time.monotonic() + self._config.request_seconds
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._inner.connection_made(transport)
+        self._connections.add(self)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._connections.open.pop(self, None)
+        self._inner.connection_lost(error)
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_idle:
+            self._is_idle, self.deadline = False, time.monotonic() + self._config.request_seconds
+        self._inner.data_received(data)
+
+    def eof_received(self) -> Any:
+        return self._inner.eof_received()
+
+    def pause_writing(self) -> None:
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._inner.resume_writing()
+
+    def begin(self) -> None:
+        self._is_idle, self.deadline = False, None
+
+    def end(self) -> None:
+        """The time between requests includes reading the last answer."""
+        self._is_idle, self.deadline = True, time.monotonic() + self._config.idle_seconds
+
+
+class Connections:
+    def __init__(self, config: WorkerConfig, http: Callable[[], asyncio.Protocol]) -> None:
+        self.config = config
+        self._http = http
+        self.open: dict[Connection, None] = {}  # oldest first
+
+    def __call__(self) -> Connection:
+        return Connection(self._http(), self)
+
+    def add(self, new: Connection) -> None:
+        """The oldest that has no request under way makes room, so idle ones cannot lock others out."""
+        self.open[new] = None
+        if len(self.open) > self.config.max_connections:
+            self._cut(next(connection for connection in self.open if connection.deadline))
+
+    def _cut(self, connection: Connection) -> None:
+        del self.open[connection]
+        connection.transport.abort()
+
+    def have_unsent_answers(self) -> bool:
+        return any(connection.transport.get_write_buffer_size() for connection in self.open)
+
+    async def sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            now = time.monotonic()
+            for connection in [each for each in self.open if each.deadline and each.deadline < now]:
+                self._cut(connection)

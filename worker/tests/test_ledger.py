@@ -1,0 +1,357 @@
+"""The ledger, on SQLite and on a real PostgreSQL server."""
+
+import base64
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+
+from hw_client import Client, EvidenceRejected, IdsTaken, InputError, Ledger, LedgerError, WorkerError
+from hw_client.ledger import book, schema
+from hw_client.ledger.database import Database
+
+pytestmark = pytest.mark.xdist_group("ledger")
+
+PASSWORD = "pw-" + secrets.token_hex(8)
+
+
+@pytest.fixture(scope="module")
+def postgres(eventually):
+    """Debian's server, on a Unix socket alone. It will not run as root."""
+    psycopg = pytest.importorskip("psycopg")
+    programs = max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
+    if not programs:
+        pytest.skip("needs the package postgresql")
+    with tempfile.TemporaryDirectory(prefix="hw-postgres-") as folder:
+        user = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
+        Path(folder, "password").write_text(PASSWORD)
+        for path in (folder, f"{folder}/password") if user else ():
+            shutil.chown(path, 65534, 65534)
+        initdb = [programs / "initdb", "data", "--no-sync", "--no-locale", "-EUTF8", "-Uapi", "-Apassword"]
+        subprocess.run([*initdb, "--pwfile=password"], cwd=folder, check=True, stdout=subprocess.DEVNULL, **user)
+        serve = [programs / "postgres", "-Ddata", "-k", folder, "--listen_addresses=", "--log_statement=all"]
+        with (
+            open(f"{folder}/log", "wb") as log,
+            subprocess.Popen(serve, cwd=folder, stderr=log, **user) as server,
+        ):
+
+            def connect():
+                with contextlib.suppress(psycopg.OperationalError):
+                    return psycopg.connect(
+                        host=folder, user="api", password=PASSWORD, dbname="postgres", autocommit=True
+                    )
+
+            try:
+                with eventually(connect) as admin:
+                    yield folder, admin
+            finally:
+                server.send_signal(signal.SIGQUIT)
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def location(request, tmp_path):
+    if request.param == "sqlite":
+        return str(tmp_path / "new folder?" / "ledger.sqlite3")
+    folder, admin = request.getfixturevalue("postgres")
+    admin.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+    return f"postgresql://api:{PASSWORD}@/postgres?host={folder}"
+
+
+@pytest.fixture
+def ledger(location):
+    with Ledger(location) as opened:
+        yield opened
+
+
+@pytest.fixture
+def sql(location):
+    def execute(statement):
+        with contextlib.closing(Database(location)) as database, database.transaction() as connection:
+            answer = connection.execute(sa.text(statement) if isinstance(statement, str) else statement)
+            return answer.all() if answer.returns_rows else None
+
+    return execute
+
+
+def outcomes(ledger):
+    return [(row.outcome, row.reason) for row in ledger.rows()]
+
+
+def test_every_dispatch_is_recorded_before_it_is_sent_and_has_one_outcome_after(relay, ledger, location):
+    def look_then_forward(turn):
+        with Ledger(location) as another:
+            seen.extend(outcomes(another))
+        turn.forward()
+
+    def interrupt(piece):
+        raise KeyboardInterrupt
+
+    seen, run = [], relay.client(look_then_forward, ledger=ledger).run("o")
+    run.exec(["true"])
+    assert seen == [("pending", None)]
+    run.exec(["false"])
+    run.exec(["dd"])
+    run.exec(["sleep", "60"], limits={"timeoutMs": 10})
+    run.client.cancel("o", run.run_id, "overtaken")
+    run.exec(["true"], op_id="overtaken")
+    relay.script.append(relay.stream(stdout=b"1", result=None))
+    with pytest.raises(KeyboardInterrupt):
+        run.exec(["echo", "1"], on_output=interrupt)
+    relay.script += [relay.forge(stdout="forged"), relay.refuse(429), relay.refuse(503), lambda turn: turn.answer(502)]
+    for error in (EvidenceRejected, WorkerError, WorkerError, WorkerError):
+        with pytest.raises(error):
+            run.exec(["true"])
+    assert outcomes(ledger) == [
+        ("succeeded", None),
+        ("failed", "exit_nonzero"),
+        ("blocked", "executable_not_allowed"),
+        ("failed", "timeout"),
+        ("cancelled", "cancelled"),
+        ("cancelled", "abandoned"),
+        ("unsandboxed", None),
+        ("blocked", "http_429"),
+        ("failed", "http_503"),
+        ("failed", "no_answer"),
+    ]
+    assert [row.faults(relay.policy.trusted_keys) for row in ledger.rows()] == [[]] * 10
+    (forged,) = ledger.rows(outcome="unsandboxed")
+    assert (forged.violations, forged.receipt) == ([{"code": "receipt_mismatch", "field": "stdout"}], None)
+
+
+def test_a_refusal_after_an_attempt_that_may_have_run_is_a_failure(relay, ledger):
+    busy = relay.refuse(429, Retry_After=99)
+    for first in (relay.refuse(429), relay.lose_the_answer, relay.refuse(504)):
+        with pytest.raises(WorkerError, match="429") as error:
+            relay.client(first, busy, ledger=ledger, retry_seconds=30).run("o").exec(["true"])
+    with pytest.raises(WorkerError, match="429"):
+        relay.client(busy, ledger=ledger).dispatch(error.value.dispatch)
+    assert outcomes(ledger) == [("blocked", "http_429"), ("failed", "http_429"), ("failed", "http_429")]
+
+
+def test_a_row_without_a_receipt_may_have_only_a_known_outcome(relay, ledger, sql):
+    ledger.record_dispatch(relay.client().run("o").prepare("run_close", {}), "hash", "")
+    for outcome in ("succeeded", "succeeded ", "Succeeded", "ok"):
+        sql(schema.LEDGER.update().values(outcome=outcome))
+        assert next(ledger.rows()).faults([]) == ["it has no receipt for its outcome"]
+
+
+def test_files_listing_and_closing_have_rows_like_any_operation(relay, ledger, tmp_path):
+    with relay.client(ledger=ledger).run("o") as run:
+        run.write("a", "small")
+        run.upload("b", __file__)
+        run.read("a")
+        run.download("b", tmp_path / "b")
+        run.list()
+    ops = ["artifact_write", "artifact_upload", "artifact_read", "artifact_download", "artifact_list", "run_close"]
+    assert [(row.op, row.outcome) for row in ledger.rows()] == [(op, "succeeded") for op in ops]
+
+
+def test_a_cleanup_that_is_still_being_retried_is_in_the_row(relay, ledger):
+    flags = {"processTreeReaped": True, "cgroupKilled": False, "cgroupRemoved": True, "workspaceTornDown": False}
+    failure = {"status": "error", "reason": "cleanup_failed", "message": "The workspace is busy."}
+    failure |= {"cleanup": flags | {"quotaReleased": True}, "cleanupRetry": {"cause": "EBUSY", "ttlSeconds": 3600}}
+    run = relay.client(lambda turn: turn.answer(200, relay.signed(turn, **failure)), ledger=ledger).run("o")
+    run.exec(["true"])
+    run.exec(["true"])
+    assert [row.cleanup_state for row in ledger.rows()] == ["retrying", "complete"]
+    (row,) = ledger.rows(cleanup_retrying=True)
+    assert (row.outcome, row.cleanup["workspaceTornDown"], row.cleanup_retry_seconds) == ("failed", False, 3600)
+    assert row.to_wire()["cleanupRetryUntil"] > row.to_wire()["settledAt"]
+    assert row.faults(relay.policy.trusted_keys) == []
+
+
+def test_a_dispatch_that_is_sent_again_keeps_its_row_and_a_verified_result_is_never_replaced(relay, ledger):
+    run = relay.client(relay.refuse(503), relay.forward, relay.refuse(429), relay.forge(exitCode=1), ledger=ledger).run(
+        "o"
+    )
+    dispatch = run.prepare("exec_argv", {"argv": ["true"]})
+    history = []
+    for _ in range(5):
+        with contextlib.suppress(WorkerError, EvidenceRejected):
+            run.send(dispatch)
+        history += [(row.outcome, bool(row.violations)) for row in ledger.rows()]
+    assert history == [("failed", False), *[("succeeded", False)] * 2, *[("succeeded", True)] * 2]
+    with pytest.raises(IdsTaken, match="store what prepare"):
+        run.exec(["true"], op_id=dispatch.op_id)
+    assert outcomes(ledger) == [("succeeded", None), ("blocked", "http_409")]
+
+
+def test_no_secret_reaches_the_database_or_a_log(request, relay, stack, ledger, location, sql, caplog, tmp_path):
+    caplog.set_level(logging.DEBUG)
+    caplog.set_level(logging.DEBUG, "sqlalchemy.engine")
+    secret = "s3cret" + secrets.token_hex(9)
+    run = relay.client(relay.refuse(429), ledger=ledger, retry_seconds=5).run("o")
+    (tmp_path / secret).write_text(secret)
+    run.write(secret, secret)
+    run.upload(f"up/{secret}", tmp_path / secret)
+    run.download(secret, tmp_path / "copy")
+    assert (run.read(secret), run.list(secret)[0].path) == (secret.encode(), secret)
+    source = "import os, sys; s = input(); print(s); open(s, 'w').write(s); os.symlink('/', s + '.link'); sys.exit(s)"
+    result = run.exec(["python3", "-c", source, secret], secret, on_output=lambda piece: None, nonce=secret)
+    assert result.stdout == result.stderr == secret + "\n"
+    assert secret in run.exec([secret]).message
+    run.exec(["true"], cwd=f"input/{secret}")
+    lies = dict.fromkeys((secret, "status", "reason", "mode", "sandboxBackend", "opId", "supervisorVersion"), secret)
+    lies |= {"limits": {secret: secret}, "receipt": {"payload": secret}}
+    problem = json.dumps({"title": secret, "status": 400, "detail": secret, "errors": []}).encode()
+    relay.script += [relay.forge(**lies), lambda turn: turn.answer(400, problem)]
+    for error in (EvidenceRejected, WorkerError):
+        with pytest.raises(error, match=secret):
+            run.exec(["true"])
+    run.close()
+
+    rows = list(ledger.rows())
+    haystacks = [repr(sql("SELECT * FROM sandbox_ledger")).encode(), caplog.text.encode(), stack.log.read_bytes()]
+    haystacks += [base64.b64decode(row.receipt["payload"]) for row in rows if row.receipt]
+    if location.startswith("postgresql"):
+        haystacks.append(Path(request.getfixturevalue("postgres")[0], "log").read_bytes())
+    else:
+        haystacks.append(b"".join(path.read_bytes() for path in Path(location).parent.iterdir()))
+    assert len(rows) == 11
+    assert all(run.run_id.encode() in haystack for haystack in haystacks), "a search that cannot find is no search"
+    plain = secret.encode()
+    needles = [plain, base64.b64encode(plain), hashlib.sha256(plain).hexdigest().encode(), stack.token.encode()]
+    assert [needle for needle in [*needles, PASSWORD.encode()] for haystack in haystacks if needle in haystack] == []
+
+
+WRITERS = """
+import os, sys, threading
+from hw_client import Client, Ledger
+url, token, location = sys.argv[1:]
+client = Client.for_development(url, token, ledger=location)
+
+def write():
+    while True:
+        result = client.run("o").exec(["true"])
+        os.write(1, f"{result.run_id}\\n".encode())
+
+os.fork(), os.fork()
+client.ledger  # four first opens at once
+os.fork()  # and a child that inherits each
+threading.Thread(target=write).start()
+write()
+"""
+
+
+def test_concurrent_writers_and_a_sigkill_lose_nothing_that_was_acknowledged(stack, stack_policy, location, sql):
+    argv = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", WRITERS, stack.url, stack.token, location]
+    with subprocess.Popen(
+        argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0
+    ) as writers:
+        try:
+            acknowledged = [writers.stdout.readline().strip() for _ in range(60)]
+        finally:
+            os.killpg(writers.pid, signal.SIGKILL)
+        acknowledged += writers.stdout.read().split()
+    with Ledger(location) as ledger:
+        rows = {row.run_id: row for row in ledger.rows()}
+    assert [name for name in acknowledged if name not in rows or rows[name].outcome != "succeeded"] == []
+    assert {row.outcome for row in rows.values()} <= {"succeeded", "pending"}
+    assert not any(row.faults(stack_policy.trusted_keys) for row in rows.values())
+    assert sql("SELECT version FROM sandbox_ledger_versions") == [(1,)]
+
+
+def test_migrations_keep_the_rows_are_all_or_nothing_and_a_newer_database_is_refused(
+    relay, ledger, location, sql, monkeypatch
+):
+    relay.client(ledger=ledger).run("o").exec(["true"])
+    assert set(sql("SELECT * FROM sandbox_ledger")[0]._fields) == set(schema.LEDGER.columns.keys())
+    add = "ALTER TABLE sandbox_ledger ADD COLUMN note TEXT"
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, (add, "NOT SQL")])
+        with pytest.raises(LedgerError, match="syntax error"):
+            Ledger(location)
+        schema.MIGRATIONS[-1] = (add,)
+        with ThreadPoolExecutor(4) as pool:
+            for upgraded in pool.map(Ledger, [location] * 4):
+                with upgraded:
+                    assert outcomes(upgraded) == [("succeeded", None)]
+    with pytest.raises(LedgerError, match=r"has version 2, and this release knows only 1\. Upgrade"):
+        Ledger(location)
+
+
+def test_a_ledger_that_fails_stops_the_dispatch_or_withholds_the_acknowledgement(relay, ledger, sql):
+    def break_the_ledger(turn):
+        sql("ALTER TABLE sandbox_ledger RENAME TO moved")
+        turn.forward()
+
+    run = relay.client(break_the_ledger, ledger=ledger).run("o")
+    with pytest.raises(LedgerError) as after:
+        run.exec(["echo", "ran"])
+    with pytest.raises(LedgerError) as before:
+        run.exec(["true"])
+    assert (after.value.result.stdout, before.value.result, len(relay.peers)) == ("ran\n", None, 1)
+    sql("ALTER TABLE moved RENAME TO sandbox_ledger")
+    relay.script.append(lambda turn: (sql("DROP TABLE sandbox_ledger"), turn.answer(200, b"{}")))
+    with pytest.raises(EvidenceRejected, match="Its row is still pending"):
+        run.exec(["true"])
+
+
+def test_a_change_to_any_signed_column_is_found(relay, ledger, sql):
+    relay.client(ledger=ledger).run("o").exec(["false"])
+    ((row,), keys) = ledger.rows(), relay.policy.trusted_keys
+    unsigned = {"id", "op", "runtime", "specialist_id", "worker", "dispatched_at", "settled_at", "violations"}
+    unsigned |= {"standing", "stdout_bytes", "stderr_bytes", "output_count"}
+    changes = [(c.name, {"BIGINT": 777_777, "JSON": {}}.get(str(c.type), "succeeded")) for c in schema.LEDGER.columns]
+    for name, value in [*changes, ("receipt", None), ("receipt", row.receipt | {"payload": "e30="})]:
+        if name not in unsigned:
+            sql(schema.LEDGER.update().values({name: value}))
+            assert next(ledger.rows()).faults(keys), name
+            sql(schema.LEDGER.update().values({name: getattr(row, name)}))
+    assert next(ledger.rows()).faults(keys) == []
+    assert "receipt_untrusted" in row.faults([relay.key.public])[0]
+
+
+def test_rows_come_in_pages_and_a_filter_is_only_text(relay, ledger, monkeypatch):
+    monkeypatch.setattr(book, "_PAGE_ROWS", 2)
+    for number in range(5):
+        ledger.record_dispatch(relay.client().run("o").prepare("run_close", {}, op_id=f"p{number}"), str(number), "")
+    assert [row.op_id for row in ledger.rows("o")] == ["p0", "p1", "p2", "p3", "p4"]
+    assert [row.op_id for row in ledger.rows(newest_first=True)] == ["p4", "p3", "p2", "p1", "p0"]
+    assert [row for org in ("' OR 1=1 --", "\0", "\udcff") for row in ledger.rows(org)] == []
+
+
+def test_the_default_ledger_is_a_private_file(stack, stack_policy, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    with Client(stack.url, stack.token, stack_policy) as client:
+        client.run("o").exec(["true"])
+        folder = tmp_path / "humanwork-sandbox"
+        assert (client.ledger.name, outcomes(client.ledger)) == (str(folder / "ledger.sqlite3"), [("succeeded", None)])
+        assert [path for path in (folder, *folder.iterdir()) if path.stat().st_mode & 0o077] == []
+    monkeypatch.setenv("SANDBOX_LEDGER", str(tmp_path / "named"))
+    assert Client(stack.url, stack.token).ledger.name == str(tmp_path / "named")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://api:{}@/db?host=/no/such/folder",
+        "postgresql://api@/db?host=/no/such/folder&password={}",
+        "postgresql://api:x@{}@/db?host=/no/such/folder",
+        "postgresql://api:x@/{}@/db?host=/no/such/folder",
+        "postgresql://api:{}",
+        "postgresql:/api:{}@/db",
+        "postgresql://db:5432/x?host=/no/such/folder&password=se@{}?host=/no/such/folder",
+        "postgresql+psycopg:/u:{}@h/db",
+        "u:{}@h:5432/db",
+        "mysql://api:{}@/db",
+        "host=/no/such/folder password={}",
+    ],
+)
+def test_a_location_that_cannot_be_used_never_shows_its_password(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises((InputError, LedgerError)) as error:
+        Ledger(url.format(PASSWORD))
+    assert (PASSWORD in str(error.value), os.listdir(tmp_path)) == (False, [])

@@ -1,0 +1,268 @@
+"""The worker's streams, its patience and its TLS, over raw connections."""
+
+import base64
+import hashlib
+import http.client
+import json
+import os
+import secrets
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+
+import pytest
+
+from hw_client import Client, Run, WorkerError
+from hw_client.stack import DevelopmentStack, StackError
+from hw_spec.limits import MIB
+
+OPS = "/v1/sandbox/ops"
+
+
+def dispatch(op, args, **fields):
+    return {
+        "schemaVersion": 1,
+        "orgId": "o",
+        "runId": secrets.token_hex(8),
+        "opId": "p",
+        "op": op,
+        "args": args,
+    } | fields
+
+
+def post(stack, path, body, headers=None):
+    connection = http.client.HTTPConnection(stack.url.removeprefix("http://"))
+    body = json.dumps(body) if isinstance(body, dict) else body
+    connection.request(
+        "POST", path, body, {"Authorization": f"Bearer {stack.token}", "Connection": "close", **(headers or {})}
+    )
+    return connection.getresponse()
+
+
+def uploading(content, **args):
+    described = {"path": "f", "sizeBytes": len(content), "sha256": f"sha256:{hashlib.sha256(content).hexdigest()}"}
+    body = dispatch("artifact_upload", described | args)
+    return body, {"X-Humanwork-Dispatch": base64.b64encode(json.dumps(body).encode()).decode()}
+
+
+def connect(stack):
+    return socket.create_connection(("127.0.0.1", int(stack.url.rpartition(":")[2])), timeout=60)
+
+
+def head(stack, path, length, **headers):
+    lines = [
+        f"POST {path} HTTP/1.1",
+        "Host: worker",
+        f"Authorization: Bearer {stack.token}",
+        f"Content-Length: {length}",
+    ]
+    return "\r\n".join([*lines, *(f"{name}: {value}" for name, value in headers.items()), "", ""]).encode()
+
+
+def is_cut(peer):
+    try:
+        return peer.recv(1) == b""
+    except ConnectionError:
+        return True
+
+
+def test_an_upload_that_is_wrong_or_breaks_off_can_be_sent_again(stack):
+    content = os.urandom(3 * MIB + 1)
+    body, headers = uploading(content)
+    assert b"args.sha256" in post(stack, f"{OPS}/upload", content[::-1], headers).read()
+    assert b"Content-Length" in post(stack, f"{OPS}/upload", content[1:], headers).read()
+    assert b"X-Humanwork-Dispatch" in post(stack, f"{OPS}/upload", b"", {"X-Humanwork-Dispatch": "!"}).read()
+    assert post(stack, OPS, body).status == 400
+    with connect(stack) as peer:
+        peer.sendall(head(stack, f"{OPS}/upload", len(content), Expect="100-continue", **headers))
+        assert peer.recv(100).startswith(b"HTTP/1.1 100")
+        peer.sendall(content[:MIB])
+    first = post(stack, f"{OPS}/upload", content, headers).read()
+    assert json.loads(first)["outputs"][0]["sha256"] == body["args"]["sha256"]
+    assert post(stack, f"{OPS}/upload", content, headers).read() == first
+
+
+def test_a_cancel_ends_an_upload_that_has_stalled(stack):
+    body, headers = uploading(bytes(MIB))
+    with connect(stack) as peer:
+        peer.sendall(head(stack, f"{OPS}/upload", MIB, Expect="100-continue", **headers))
+        assert peer.recv(100).startswith(b"HTTP/1.1 100")
+        assert stack.connect().cancel("o", body["runId"], "p")
+        peer.sendall(bytes(MIB))
+        response = http.client.HTTPResponse(peer)
+        response.begin()
+        assert json.loads(response.read())["status"] == "cancelled"
+
+
+def test_an_upload_above_the_cap_is_denied_before_its_body(stack):
+    _, headers = uploading(b"", sizeBytes=1 << 39)
+    response = post(stack, f"{OPS}/upload", None, headers | {"Content-Length": str(1 << 39)})
+    assert json.loads(response.read())["reason"] == "limit_above_ceiling"
+
+
+def test_a_download_is_only_of_what_its_result_describes(stack):
+    run = Run(stack.connect(), "o")
+    run.write("f", b"first")
+    body = dispatch("artifact_download", {"path": "f"}, runId=run.run_id)
+    assert post(stack, f"{OPS}/download", body).status == 409
+    assert json.loads(post(stack, OPS, body).read())["payload"]["sizeBytes"] == 5
+    assert post(stack, f"{OPS}/download", body).read() == b"first"
+    assert post(stack, f"{OPS}/download", body | {"args": {"path": "other"}}).status == 409
+    run.write("f", b"second")
+    assert b"has changed" in post(stack, f"{OPS}/download", body).read()
+
+
+def test_a_listing_comes_in_pages_in_byte_order(run):
+    names = ["a", "a.b", "a0/x", "b/é", "b/😀", "c"]
+    run.exec(
+        ["python3", "-c", f"import os; os.mkdir('a0'); os.mkdir('b'); os.mkdir('e'); [open(n, 'w') for n in {names}]"]
+    )
+
+    def page(**args):
+        payload = run.dispatch("artifact_list", args).payload
+        return [file["path"] for file in payload["files"]], payload["more"]
+
+    assert page(limit=4) == (names[:4], True)
+    assert page(after="b/é") == (names[4:], False)
+    assert page(prefix="b/", limit=2) == (names[3:5], False)
+
+
+def test_events_come_while_the_program_runs_and_from_the_start_for_a_latecomer(stack):
+    source = "import sys, time; print('a\\n\\nevent: result'); time.sleep(60)"
+    body, live = dispatch("exec_argv", {"argv": ["python3", "-c", source]}), {"Accept": "text/event-stream"}
+
+    def event(response):
+        name, data, blank = (response.readline() for _ in range(3))
+        assert blank == b"\n"
+        return name.removeprefix(b"event: ").strip(), json.loads(data.removeprefix(b"data: "))
+
+    streams = []
+    for _ in ("first", "latecomer"):
+        streams.append(response := post(stack, OPS, body, live))
+        printed = b""
+        while printed != b"a\n\nevent: result\n":
+            name, data = event(response)
+            assert name == b"stdout"
+            printed += base64.b64decode(data["base64"])
+    assert post(stack, OPS, body | {"nonce": "other"}, live).status == 409
+    stack.connect().cancel("o", body["runId"], "p")
+    (name, result), *others = map(event, (*streams, post(stack, OPS, body, live)))
+    assert (name, result["status"], others) == (b"result", "cancelled", [(name, result)] * 2)
+
+
+def test_a_listener_that_reads_nothing_does_not_hold_up_the_sandbox(stack):
+    limits = {"stdioMaxBytes": 8 * MIB}
+    body = json.dumps(dispatch("exec_argv", {"argv": ["head", "-c", "8M", "/dev/urandom"]}, limits=limits)).encode()
+    with connect(stack) as deaf:
+        deaf.sendall(head(stack, OPS, len(body), Accept="text/event-stream") + body)
+        deaf.recv(1, socket.MSG_PEEK)
+        assert json.loads(post(stack, OPS, body).read())["status"] == "ok"
+
+
+@pytest.fixture(scope="module")
+def impatient():
+    with DevelopmentStack(worker={"requestSeconds": 1, "idleSeconds": 1, "maxConnections": 8}) as stack:
+        stack.connect()
+        yield stack
+
+
+def test_slow_and_idle_connections_are_cut_and_a_long_operation_is_not(impatient):
+    _, upload = uploading(bytes(100))
+    silent, slow_head, slow_body, slow_upload, idle = peers = [connect(impatient) for _ in range(5)]
+    slow_head.sendall(b"POST / HTTP/1.1\r\nHost")
+    slow_body.sendall(head(impatient, OPS, 100) + b"{")
+    slow_upload.sendall(head(impatient, f"{OPS}/upload", 100, **upload) + b"\0")
+    idle.sendall(b"HEAD /health HTTP/1.1\r\nHost: worker\r\n\r\n")
+    assert b" 200 " in idle.recv(4096)
+    assert json.loads(post(impatient, OPS, dispatch("exec_argv", {"argv": ["sleep", "2"]})).read())["status"] == "ok"
+    assert [peer.recv(12) for peer in (slow_body, slow_upload)] == [b"HTTP/1.1 408"] * 2
+    assert all(map(is_cut, (silent, slow_head, idle)))
+    for peer in peers:
+        peer.close()
+
+
+def test_silent_connections_cannot_lock_a_caller_out(own_stack):
+    stack = own_stack(kind=lambda root, settings: DevelopmentStack(worker={"maxConnections": 4, "requestSeconds": 600}))
+    run = Run(stack.connect(), "o")
+    peers = [connect(stack) for _ in range(20)]
+    assert is_cut(peers[0])
+    assert Run(stack.connect(), "o", run.run_id).exec(["true"]).status == "ok"
+    for peer in peers:
+        peer.close()
+
+
+def test_a_request_that_is_not_http_is_not_quoted_in_the_log(stack):
+    with connect(stack) as peer:
+        peer.sendall(f"GET /health HTTP/1.1\r\nAuthorization : Bearer {stack.token}\r\n\r\n".encode())
+        assert b" 400 " in peer.recv(100)
+    assert stack.token not in stack.log.read_text()
+
+
+def make_certificate(folder):
+    subject = ["-subj", "/CN=worker", "-addext", "subjectAltName=IP:127.0.0.1"]
+    files = ["-keyout", folder / "key.pem", "-out", folder / "certificate.pem"]
+    subprocess.run(
+        ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", *subject, *files], check=True, capture_output=True
+    )
+    (folder / "key.pem").chmod(0o644)
+    return ssl.PEM_cert_to_DER_cert((folder / "certificate.pem").read_text())
+
+
+def test_tls_and_tokens_are_reloaded_and_bad_ones_refused(stack, open_folder, eventually):
+    old, new, first = secrets.token_urlsafe(), secrets.token_urlsafe(), make_certificate(open_folder)
+    (open_folder / "tokens").write_text(old)
+    keys = {"tokenFile": "tokens", "tlsKey": "key.pem", "tlsCertificate": "certificate.pem"}
+    settings = "".join(f"\n{key} = '{open_folder}/{name}'" for key, name in keys.items())
+    (open_folder / "config.toml").write_text(stack.config.read_text() + settings)
+    argv, log = (
+        [sys.executable, "-m", "hw_worker", "serve", "--config", open_folder / "config.toml"],
+        open_folder / "log",
+    )
+    with socket.create_server(("127.0.0.1", 0)) as listener, log.open("w") as sink:
+        address, fd = listener.getsockname(), listener.fileno()
+
+        def works(token):
+            client = Client.for_development(
+                f"https://127.0.0.1:{address[1]}", token, ca_file=open_folder / "certificate.pem"
+            )
+            return Run(client, "o").exec(["true"]).status == "ok"
+
+        def reload(expected):
+            worker.send_signal(signal.SIGHUP)
+            eventually(lambda: expected in log.read_text())
+            return ssl.PEM_cert_to_DER_cert(ssl.get_server_certificate(address))
+
+        with subprocess.Popen([*argv, "--listen-fd", str(fd)], pass_fds=[fd], stderr=sink) as worker:
+            try:
+                assert works(old)
+                (open_folder / "tokens").write_text("short")
+                assert (reload("the reload is refused"), works(old)) == (first, True)
+                (open_folder / "tokens").write_text(new)
+                second = make_certificate(open_folder)
+                assert (reload("reloaded"), works(new)) == (second, True)
+                with pytest.raises(WorkerError, match="401"):
+                    works(old)
+            finally:
+                worker.terminate()
+    assert (worker.returncode, "in the clear" in log.read_text()) == (0, False)
+
+
+def test_half_of_tls_or_a_wrong_file_stops_the_start(open_folder):
+    (open_folder / "junk").write_text("junk")
+    junk = str(open_folder / "junk")
+    for worker, said in (({"tlsKey": junk}, "needs both"), ({"tlsKey": junk, "tlsCertificate": junk}, "not a pair")):
+        with pytest.raises(StackError, match=said), DevelopmentStack(worker=worker) as stack:
+            stack.connect()
+
+
+@pytest.mark.root
+def test_plain_http_beyond_loopback_is_warned_about(stack, open_folder, eventually):
+    """In a network namespace with no link."""
+    (open_folder / "config.toml").write_text(f"{stack.config.read_text()}\nhost = '0.0.0.0'")
+    argv = ["unshare", "--net", sys.executable, "-m", "hw_worker", "serve", "--config", open_folder / "config.toml"]
+    with subprocess.Popen(argv, env={"SANDBOX_WORKER_TOKEN": stack.token}, stderr=subprocess.PIPE) as worker:
+        line = json.loads(worker.stderr.readline())
+        worker.terminate()
+    assert (line["level"], "tokens travel in the clear" in line["message"]) == ("warning", True)
