@@ -1,0 +1,129 @@
+// What the fields of a result must say. Each rule is a code, a field, and a test that its value must pass.
+
+import { canonical, digest, fromBase64 } from "./receipt";
+import type { Json } from "./shape";
+import type { Dispatch, Limits, Policy } from "./types";
+
+type Rule = [code: string, field: string, holds: (value: Json) => boolean];
+
+const BACKENDS = {
+  development: "linux-bwrap-supervisor-dev",
+  qualification: "linux-bwrap-supervisor-qualification",
+  production: "linux-bwrap-supervisor",
+};
+const DENIALS = [
+  "host_not_ready", "unknown_operation", "handler_missing", "invalid_args", "unknown_runtime", "network_not_allowed",
+  "proxy_only_unavailable", "limit_above_ceiling", "allowlist_widened", "executable_not_allowed", "run_store_lost",
+  "specialist_mismatch",
+];
+const BEFORE_LAUNCH = [
+  ...DENIALS, "cancelled", "host_disk_full", "internal_error", "interrupted", "landlock_failed", "launch_failed",
+  "result_expired", "run_store_full", "sandbox_died", "seccomp_failed",
+];
+const SEEN_AT_THE_GATE = ["sandboxProfileHash", "seccompProfileHash", "effectiveNetwork", "hostUid", "limits"];
+const OBSERVED = [...SEEN_AT_THE_GATE, "bwrapVersion", "bwrapPath", "bwrapHash", "supervisorVersion"];
+const RELEASED = ["processTreeReaped", "cgroupRemoved", "workspaceTornDown", "quotaReleased"];
+const SILENCE = {
+  exitCode: null, signal: null, stdout: "", stderr: "", stdoutBase64: null, stderrBase64: null, payload: null,
+  outputs: [], skippedOutputs: [],
+};
+
+function statusOf(reason: string | null): string {
+  if (reason === null) return "ok";
+  return DENIALS.includes(reason) ? "denied" : ["timeout", "cancelled"].includes(reason) ? reason : "error";
+}
+
+function weight(limit: number | string): number {
+  return typeof limit === "number" ? limit : limit.split(" ").map(Number).reduce((quota, period) => quota / period);
+}
+
+/** `read` gives a field by its dotted path, and throws if that field is missing or mistyped. */
+export function rules(result: Json, read: (field: string) => Json, dispatch: Dispatch, policy: Policy): Rule[] {
+  const mode = policy.mode ?? "production";
+  const ok = result.status === "ok";
+  const launched =
+    ok || !BEFORE_LAUNCH.includes(result.reason) || SEEN_AT_THE_GATE.some((name) => result[name] != null);
+  const proxied = () => read("effectiveNetwork") === "proxy-only";
+  const each = (code: string, fields: string[], holds: (value: Json, field: string) => boolean) =>
+    fields.map((field): Rule => [code, field, (value) => holds(value, field)]);
+
+  function exitCode(code: number | null): boolean {
+    if (read("status") === "ok") {
+      const answered = read("payload") !== null && !["exec_argv", "browser_action"].includes(dispatch.op);
+      return code === 0 || (code === null && answered);
+    }
+    if (read("reason") === "exit_nonzero") return code !== null && code >= 1 && code <= 255;
+    return read("status") !== "denied" || code === null;
+  }
+
+  function signal(number: number | null): boolean {
+    if (number === null) return read("reason") !== "signaled";
+    return !["ok", "denied"].includes(read("status")) && read("exitCode") === null;
+  }
+
+  function stream(text: string, name: string): boolean {
+    const exact = read(`${name}Base64`);
+    const bytes = exact === null ? Buffer.from(text) : fromBase64(exact);
+    return bytes !== undefined && bytes.length <= (read("limits.stdioMaxBytes") ?? Infinity);
+  }
+
+  function within(code: string, bounds?: Limits): Rule[] {
+    const disk = (n: number, rates: Json) => Object.keys(rates).every((r) => read(`limits.ioMax.${n}.${r}`) <= rates[r]);
+    const holds = (applied: Json, bound: Json) =>
+      Array.isArray(applied) ? applied.every((_, n) => disk(n, bound)) : weight(applied) <= weight(bound);
+    const set = Object.entries(bounds ?? {}).filter(([, bound]) => bound != null);
+    return set.map(([name, bound]) => [code, `limits.${name}`, (applied) => applied === null || holds(applied, bound)]);
+  }
+
+  function lease(): boolean {
+    const [cidr, host, sandbox, port] = ["cidr", "hostIp", "sandboxIp", "port"].map((name) => read(`proxy.${name}`));
+    const [, third, last] = (/^169\.254\.([1-9]\d\d)\.(0|[1-9]\d{0,2})\/30$/.exec(cidr) ?? []).map(Number);
+    const inPool = third >= 128 && third <= 255 && last <= 252 && last % 4 === 0;
+    const address = (offset: number) => `169.254.${third}.${last + offset}`;
+    return inPool && host === address(1) && sandbox === address(2) && port >= 1 && port <= 65535;
+  }
+
+  function landlock(): boolean {
+    const names = ["available", "enabled", "rulesetApplied", "abi", "reason"];
+    const [available, enabled, applied, abi, reason] = names.map((name) => read(`landlock.${name}`));
+    if (!launched) return !enabled && !applied && reason !== null;
+    const absent = !available && !enabled && !applied && abi === null && reason === "kernel_unsupported";
+    return absent ? !policy.requireLandlock : available && enabled && applied && abi >= 1 && reason === null;
+  }
+
+  return [
+    ["dispatch_mismatch", "dispatchHash", (hash) => hash === digest(canonical(dispatch))],
+    ["mode_mismatch", "mode", (named) => named === mode],
+    ["backend_mismatch", "sandboxBackend", (backend) => backend === BACKENDS[mode]],
+    ["adr_mismatch", "adrHash", (hash) =>
+      mode !== "production" ? hash === null : hash === null ? !launched : hash === policy.adrHash],
+    ["not_enforced", "unenforced", (names) => mode === "development" || names.length === 0],
+    ["manifest_overlay", "manifestOverlayHash", (hash) => mode !== "production" || hash === null],
+    ...each("hash_not_pinned", Object.keys(policy.pins ?? {}), (hash, name) =>
+      hash === null || (policy.pins?.[name]?.includes(hash) ?? true)),
+    ...each("id_mismatch", ["orgId", "runId", "opId"], (id, name) => id === dispatch[name as keyof Dispatch]),
+    ["id_mismatch", "storeId", (id) => !launched || !dispatch.storeId || id === null || id === dispatch.storeId],
+    ["outcome_inconsistent", "status", (status) => status === statusOf(read("reason"))],
+    ["outcome_inconsistent", "message", (message) => (read("status") === "ok" ? message === null : Boolean(message))],
+    ["outcome_inconsistent", "exitCode", exitCode],
+    ["outcome_inconsistent", "signal", signal],
+    ...each("evidence_missing", OBSERVED, (value) => !launched || (value !== null && value !== "")),
+    ["evidence_missing", "limits.ioMax", (disks) => disks?.length !== 0 || read("unenforced").includes("ioMax")],
+    ...each("output_without_sandbox", Object.keys(SILENCE), (value, name) =>
+      launched || canonical(value) === canonical(SILENCE[name as keyof typeof SILENCE])),
+    ...each("output_invalid", ["stdout", "stderr"], stream),
+    ["host_uid_root", "hostUid", (uid) => uid === null || uid >= 1],
+    ...within("limit_looser", dispatch.limits),
+    ...within("limit_above_policy", policy.ceilings),
+    ["network_mismatch", "requestedNetwork", (network) => network === (dispatch.network ?? network)],
+    ["network_mismatch", "effectiveNetwork", (network) => network === null || network === read("requestedNetwork")],
+    ["network_not_allowed", "effectiveNetwork", (name) => name === null || (policy.networks?.includes(name) ?? true)],
+    ["proxy_inconsistent", "proxy", (proxy) => (proxied() ? proxy !== null && lease() : proxy === null)],
+    ["proxy_inconsistent", "egress", (egress) => (proxied() ? !ok || egress !== null : egress === null)],
+    ["landlock_not_applied", "landlock", landlock],
+    ...each("cleanup_incomplete", RELEASED.map((name) => `cleanup.${name}`), (released) =>
+      released || (!ok && read("cleanupRetry") !== null)),
+    ["cleanup_incomplete", "cleanupRetry", (retry) =>
+      ok ? retry === null : retry !== null || read("reason") !== "cleanup_failed"],
+  ];
+}

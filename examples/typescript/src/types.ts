@@ -1,0 +1,54 @@
+// The fields that this example uses. The published schemas have the rest.
+
+export type Mode = "development" | "qualification" | "production";
+export type Network = "off" | "proxy-only";
+
+export interface Limits {
+  timeoutMs?: number;
+  stdioMaxBytes?: number;
+  pidsMax?: number;
+  memoryMaxBytes?: number;
+  cpuMax?: string;
+  ioMax?: { rbps: number; wbps: number; riops: number; wiops: number };
+  workspaceMaxBytes?: number;
+  workspaceOutputMaxBytes?: number;
+  workspaceLogsMaxBytes?: number;
+}
+
+export interface Dispatch {
+  schemaVersion: 1;
+  orgId: string;
+  runId: string;
+  opId: string;
+  op: string;
+  args: Record<string, unknown>;
+  runtime?: string;
+  network?: Network;
+  limits?: Limits;
+  nonce?: string;
+  storeId?: string;
+}
+
+export interface Policy {
+  policyVersion: 1;
+  mode?: Mode;
+  trustedKeys?: string[];
+  /** There is no default here: without it, no production operation is accepted. */
+  adrHash?: string;
+  pins?: Record<string, string[]>;
+  ceilings?: Limits;
+  networks?: Network[];
+  requireLandlock?: boolean;
+}
+
+export interface Result {
+  status: "ok" | "error" | "denied" | "timeout" | "cancelled";
+  reason: string | null;
+  message: string | null;
+  exitCode: number | null;
+  stdout: string;
+  stderr: string;
+  payload: Record<string, unknown> | null;
+  outputs: { path: string; sizeBytes: number; sha256: string }[];
+  storeId: string | null;
+}
