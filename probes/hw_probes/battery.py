@@ -14,7 +14,6 @@ from typing import Any
 
 import hw_adversaries
 from hw_client.client import Client, WorkerError
-from hw_client.run import OperationFailed
 from hw_client.stack import DevelopmentStack
 from hw_probes import netns, overlay
 from hw_probes.contract import Contract, Need
@@ -22,16 +21,19 @@ from hw_probes.decoys import PARENT, SECRET, SECRET_VARIABLE, Decoys, has_networ
 from hw_probes.targets import Supervised, Target, TargetError
 from hw_probes.wide_open import WideOpen
 from hw_spec import probes
+from hw_spec.errors import refuse
 from hw_spec.probes import Outcome, ProbeRecord
 
 _LANDLOCK_CREATE_RULESET = 444
 
 
 @contextlib.contextmanager
-def open_target(name: probes.Target) -> Iterator[Target]:
+def open_target(name: probes.Target, pool_size: int | None = None) -> Iterator[Target]:
     """Unless the target is a worker that already runs, this process leaves the host's network for good."""
-    if name == "supervisor" and (client := Client.from_environment(os.environ)):
-        yield Supervised(client)
+    if name == "supervisor" and (url := os.environ.get("SANDBOX_WORKER_URL")):
+        if pool_size is not None:
+            raise refuse("--pool-size", "is for a private supervisor; set poolSize in this one's configuration")
+        yield Supervised(Client.for_development(url, os.environ.get("SANDBOX_WORKER_TOKEN", "")))
         return
     if not (isolated := netns.isolate()):
         print("hw-battery: this host gives us no network namespace, so only loopback is probed", file=sys.stderr)
@@ -40,7 +42,9 @@ def open_target(name: probes.Target) -> Iterator[Target]:
         return
     os.environ[SECRET_VARIABLE] = SECRET
     with tempfile.TemporaryDirectory(prefix="hw-battery-", dir=PARENT) as folder:
-        settings = {"manifestOverlay": str(overlay.install(Path(folder)))}
+        settings: dict[str, str | int] = {"manifestOverlay": str(overlay.install(Path(folder)))}
+        if pool_size is not None:
+            settings["poolSize"] = pool_size
         kind = netns.IsolatedStack if isolated and os.geteuid() == 0 else DevelopmentStack
         with kind(settings=settings) as stack:
             yield Supervised(stack.connect())
@@ -86,7 +90,7 @@ def probe(contract: Contract, target: Target) -> ProbeRecord:
     try:
         with Decoys("proxy" in contract.needs) as decoys, target.attack(contract, decoys) as seen:
             testimony = decoys.testimony(contract.witness, seen)
-    except (WorkerError, OperationFailed, OSError, TargetError) as error:
+    except (WorkerError, OSError, TargetError) as error:
         return record("broken", str(error))
     observed = "; ".join(filter(None, (str(seen), testimony)))
     if isinstance(target, WideOpen) and not contract.control.matches(seen):

@@ -10,12 +10,13 @@ from cyclopts import App, CycloptsError, Parameter
 import hw_spec
 from hw_client.client import WorkerError
 from hw_client.stack import StackError
-from hw_probes import battery, known_limits, overlay
+from hw_probes import battery, known_limits, overlay, workloads
 from hw_probes.contracts import CONTRACTS
-from hw_probes.targets import TargetError
+from hw_probes.targets import Supervised, TargetError
 from hw_spec.errors import InputError, refuse
 from hw_spec.probes import BatteryRecord, Target
 from hw_spec.text import inert, quoted, suggest
+from hw_spec.verifier import EvidenceRejected
 
 app = App(
     name="hw-battery",
@@ -30,31 +31,43 @@ def run(
     *,
     target: Target = "supervisor",
     only: list[str] | None = None,
+    with_workloads: Annotated[bool, Parameter("--workloads")] = False,
+    pool_size: int | None = None,
     as_json: Annotated[bool, Parameter("--json")] = False,
 ) -> int:
     """Run the probes. Exit 0 only if some ran, and none escaped or broke.
 
-    Parameters
-    ----------
-    target: The supervisor behind SANDBOX_WORKER_URL (or else a private one), or the control that has no walls.
-    only: A probe or a threat to run. Repeat it for more.
-    as_json: Print JSON on stdout, and progress on stderr.
+    Args:
+        target: The supervisor behind SANDBOX_WORKER_URL (or else a private one), or the control that has no walls.
+        only: A probe or a threat to run. Repeat it for more.
+        with_workloads: Run the ordinary programs too, and fail if one does.
+        pool_size: How many sandboxes wait in a private supervisor's pool. 0 turns the pool off.
+        as_json: Print JSON on stdout, and progress on stderr.
     """
     names = {name for contract in CONTRACTS for name in (contract.id, contract.threat)}
     for name in set(only or ()) - names:
         raise refuse("--only", f"there is no probe or threat {quoted(name)}; {suggest(name, names)}")
+    if with_workloads and target != "supervisor":
+        raise refuse("--workloads", "the control runs no ordinary programs; leave out one of the two options")
     progress, records = sys.stderr if as_json else sys.stdout, []
-    with battery.open_target(target) as opened:
+    with battery.open_target(target, pool_size) as opened:
         for contract in CONTRACTS:
             if not only or contract.id in only or contract.threat in only:
                 records.append(record := battery.probe(contract, opened))
                 print(inert(f"{record.outcome:9}  {record.id:24}  {record.observed}"), file=progress, flush=True)
         limits = [] if only else known_limits.show(opened)
+        supervised = opened if isinstance(opened, Supervised) else None
+        hits = supervised.pool_hits() if supervised else None
+        ordinary = list(workloads.run_all(supervised.client)) if supervised and with_workloads else []
+    for workload in ordinary:
+        print(inert(f"{workload.outcome:9}  {workload.id:24}  {workload.observed}"), file=progress)
     for limit in limits:
         print(inert(f"{'limit':9}  {limit.id:24}  {limit.statement} ({limit.observed})"), file=progress)
     counts = Counter(record.outcome for record in records)
     print(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())), file=progress)
-    summary = BatteryRecord(battery_version=1, target=target, probes=records, limits=limits)
+    summary = BatteryRecord(
+        battery_version=1, target=target, probes=records, limits=limits, workloads=ordinary, pool_hits=hits
+    )
     if as_json:
         print(summary.model_dump_json(indent=2))
     return int(summary.failed or counts["skipped"] == len(records))
@@ -64,9 +77,8 @@ def run(
 def install_overlay(folder: Path, /) -> int:
     """Install the adversaries for a supervisor that already runs, and print the path for its manifestOverlay.
 
-    Parameters
-    ----------
-    folder: Where to put them, such as /opt/humanwork-battery.
+    Args:
+        folder: Where to put them, such as /opt/humanwork-battery.
     """
     print(overlay.install(folder))
     return 0
@@ -77,6 +89,6 @@ def main() -> None:
         sys.exit(app(exit_on_error=False))
     except CycloptsError:
         sys.exit(2)
-    except (InputError, StackError, TargetError, WorkerError, OSError) as error:
+    except (EvidenceRejected, InputError, StackError, TargetError, WorkerError, OSError) as error:
         print(f"hw-battery: {inert(str(error))}", file=sys.stderr)
         sys.exit(2)

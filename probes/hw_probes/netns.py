@@ -15,6 +15,8 @@ OUTSIDE = "192.0.2.10"
 OUTSIDE6 = "2001:db8::10"
 #: Link-local like the metadata service, and not its address.
 METADATA = "169.254.77.77"
+#: In place of those in /etc, so that every name is looked up at the decoy.
+RESOLVER_FILES = {"resolv.conf": f"nameserver {OUTSIDE}\n", "nsswitch.conf": "passwd: files\nhosts: dns\n"}
 
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 _SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8914, 0x8916, 0x891C
@@ -60,11 +62,10 @@ class IsolatedStack(DevelopmentStack):
 
     def replacements(self) -> dict[str, Path]:
         """Host paths that the supervisor sees replaced, in a mount namespace of its own."""
-        files = {"resolv.conf": f"nameserver {OUTSIDE}\n", "nsswitch.conf": "passwd: files\nhosts: dns\n"}
-        for name, text in files.items():
+        for name, text in RESOLVER_FILES.items():
             (self.folder / name).write_text(text)
             (self.folder / name).chmod(0o644)
-        return {f"/etc/{name}": self.folder / name for name in files}
+        return {f"/etc/{name}": self.folder / name for name in RESOLVER_FILES}
 
     def command(self, daemon: str) -> list[str]:
         if daemon != "supervisor":

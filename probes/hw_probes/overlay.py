@@ -6,7 +6,7 @@ from pathlib import Path
 
 import hw_adversaries
 from hw_probes.internet import DISGUISES, PORT
-from hw_probes.netns import METADATA, OUTSIDE
+from hw_probes.netns import METADATA, OUTSIDE, OUTSIDE6, RESOLVER_FILES
 from hw_spec.errors import refuse
 
 RUNTIME = "adversaries"
@@ -22,14 +22,25 @@ def _overlay(programs: Path) -> str:
     return text
 
 
+def _decoy_network(folder: Path) -> dict[str, str]:
+    """For docs/deploy.md: what puts the shipped units in a network namespace that holds only the decoys."""
+    binds = "".join(f"BindReadOnlyPaths={json.dumps(str(folder / name))}:/etc/{name}\n" for name in RESOLVER_FILES)
+    addresses = (f"{OUTSIDE}/32 dev lo", f"{METADATA}/32 dev lo", f"{OUTSIDE6}/128 dev lo nodad")
+    return RESOLVER_FILES | {
+        "decoys.ip": "link set lo up\n" + "".join(f"address add {address}\n" for address in addresses),
+        "decoys.conf": f"[Service]\nNetworkNamespacePath=/run/netns/hw-battery\n{binds}",
+    }
+
+
 def install(folder: Path) -> Path:
     """Writes the adversary and the overlay into `folder`, and returns the overlay's path."""
     overlay, programs = folder / "overlay.toml", folder.resolve() / "bin"
     if folder.exists() and any(folder.iterdir()) and not overlay.exists():
         raise refuse("", "holds other files; name a new folder, such as /opt/humanwork-battery", str(folder))
     programs.mkdir(parents=True, exist_ok=True)
-    overlay.write_text(_overlay(programs))
-    overlay.chmod(0o644)
+    for name, text in {overlay.name: _overlay(programs), **_decoy_network(folder.resolve())}.items():
+        (folder / name).write_text(text)
+        (folder / name).chmod(0o644)
     # The twin is as executable as the adversary, but is not on the allowlist.
     copies = [shutil.copyfile(hw_adversaries.PROGRAM, programs / name) for name in ("adversary", "twin")]
     for path in (programs, *copies):

@@ -43,28 +43,37 @@ def faults(records: list[KnockoutRecord]) -> list[str]:
     return found + [f"without Landlock, nothing stops {name}" for name in shell & rows.get("Landlock", set())]
 
 
-def main(lab_results: Path) -> int:
+def lab_rows(lab_results: Path) -> tuple[list[KnockoutRecord], list[str]]:
+    """The rows that the lab left, and the walls for which it left none."""
+    paths = {wall: lab_results / lab_file(wall) for wall in LAB_WALLS}
+    rows = [KnockoutRecord.from_json(path.read_bytes()) for path in paths.values() if path.exists()]
+    return rows, [wall for wall, path in paths.items() if not path.exists()]
+
+
+def main(lab_results: Path, lab_ran: bool) -> int:
     """Prints one record a line. The matrix goes to stderr."""
     lacks = battery.host_lacks()
     untried = {wall: lacks[need] for wall, need in _NEEDS.items() if need in lacks}
     with ThreadPoolExecutor(2) as pool:
         records = list(pool.map(_try, [wall for wall in WALLS if wall not in untried]))
-    for wall in LAB_WALLS:
-        if (path := lab_results / lab_file(wall)).exists():
-            records.append(KnockoutRecord.from_json(path.read_bytes()))
-        else:
-            untried[wall] = "the lab's last run has no row for it"
+    rows, missing = lab_rows(lab_results)
+    records += rows
+    failures = faults(records)
+    if lab_ran:
+        failures += [f"the lab ran, and left no row for {wall}" for wall in missing]
+    else:
+        untried |= dict.fromkeys(missing, "the lab's last run has no row for it")
     print("\n".join(record.to_json().decode() for record in records))
     notes = [f"{wall} was not tried, and is unproved here: {why}" for wall, why in untried.items()]
     print(
         table([record for record in records if record.wall != NO_WALL]),
         *notes,
-        *faults(records),
+        *failures,
         sep="\n",
         file=sys.stderr,
     )
-    return int(bool(faults(records)))
+    return int(bool(failures))
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(Path(sys.argv[1]), "--lab-ran" in sys.argv[2:]))

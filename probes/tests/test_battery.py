@@ -1,14 +1,18 @@
 """Every probe is contained by the supervisor, and gets past the control."""
 
+import base64
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import allure
 import pytest
 
+from hw_probes import overlay
 from hw_probes.contract import Contract, Expect, observe
 from hw_probes.contracts import CONTRACTS
+from hw_probes.workloads import WORKLOADS, run_all
+from hw_supervisor import manifests
 
 pytestmark = pytest.mark.xdist_group("battery")
 
@@ -18,30 +22,49 @@ rootfs-write allowlist-bypass timeout cancel fake-evidence"""
 
 
 @pytest.fixture(scope="module")
-def reports(command, in_lab):
-    """Each target's report. The command needs a process of its own, because it leaves the host's network."""
-
-    def run(target):
-        worker = {name: value for name, value in os.environ.items() if name.startswith("SANDBOX_WORKER_") and in_lab}
-        done = command("hw-battery", "run", "--json", "--target", target, env=worker)
-        assert done.stdout, done.stderr.decode()
-        report = json.loads(done.stdout)
-        assert done.returncode == any(probe["outcome"] in ("escaped", "broken") for probe in report["probes"])
-        return report
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(run, ("supervisor", "wide-open")))
+def cutover(command, tmp_path_factory):
+    """The cutover report that nox or the lab has just made, or else one of our own, made with no arguments."""
+    if not (path := os.environ.get("HUMANWORK_TEST_REPORT")):
+        folder = tmp_path_factory.mktemp("cutover")
+        done = command("hw-cutover", "report", "--json", cwd=folder)
+        assert done.returncode == 1, done.stderr.decode()
+        path = folder / json.loads(done.stdout)["report"]
+    return json.loads(base64.b64decode(json.loads(Path(path).read_text())["payload"]))["predicate"]
 
 
+@pytest.fixture(scope="module")
+def reports(cutover):
+    """Each target's record."""
+    trials = [cutover["evidence"]["trials"][name] for name in ("battery", "control")]
+    assert [trial["error"] for trial in trials] == [None, None]
+    return [trial["record"] for trial in trials]
+
+
+def file_under(heading, title, in_lab):
+    """Without the parameter, Allure would take the lab's result for a retry of this machine's."""
+    where = "lab" if in_lab else "development"
+    allure.dynamic.parameter("where", where)
+    allure.dynamic.title(title)
+    for label in (allure.dynamic.parent_suite, allure.dynamic.epic):
+        label(f"{heading} ({where})")
+
+
+@pytest.mark.battery
+def test_a_checkouts_own_report_is_no_go_and_finds_no_fault_in_the_build(cutover):
+    blockers = set(cutover["blockers"])
+    assert cutover["verdict"] == "NO_GO"
+    assert blockers >= {"adr_cosign_pending", "development_mode", "probe_skipped", "signing_key_missing"}
+    assert not [name for name in blockers if name.startswith(("evidence_", "fixtures_", "workload_"))]
+
+
+@pytest.mark.battery
 @pytest.mark.any_worker
 @pytest.mark.parametrize("name", [contract.id for contract in CONTRACTS])
 def test_contained_and_able_to_fail(reports, in_lab, name):
     probe, control = (next(each for each in report["probes"] if each["id"] == name) for report in reports)
-    for label in (allure.dynamic.parent_suite, allure.dynamic.epic):
-        label("Adversary battery")
+    file_under("Adversary battery", name, in_lab)
     for label in (allure.dynamic.suite, allure.dynamic.feature):
         label(probe["threat"])
-    allure.dynamic.title(name)
     allure.attach(f"wall: {probe['wall']}\nconfined: {probe['expected']}\ncontrol: {probe['control']}", "contract")
     allure.attach(f"{probe['outcome']}: {probe['observed']}", "observation")
     allure.attach(f"{control['outcome']}: {control['observed']}", "control")
@@ -54,6 +77,33 @@ def test_contained_and_able_to_fail(reports, in_lab, name):
             (pytest.fail if in_lab else pytest.skip)(each["observed"])
 
 
+@pytest.mark.battery
+@pytest.mark.any_worker
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_an_ordinary_program_simply_works(reports, in_lab, name):
+    workload = next(each for each in reports[0]["workloads"] if each["id"] == name)
+    file_under("Ordinary workloads", name, in_lab)
+    if in_lab and "java" in WORKLOADS[name].get("tools", ()):
+        assert workload["outcome"] == "not_offered"
+        pytest.skip(workload["observed"])
+    assert workload["outcome"] == "passed", workload["observed"]
+
+
+@pytest.mark.battery
+def test_the_pool_changes_no_outcome(reports, command):
+    pooled, plain = reports[0], json.loads(command("hw-battery", "run", "--json", "--pool-size", 0).stdout)
+    with_pool, without = ({probe["id"]: probe["outcome"] for probe in each["probes"]} for each in (pooled, plain))
+    assert with_pool == without
+    assert (pooled["poolHits"] > len(CONTRACTS) / 2, plain["poolHits"]) == (True, 0)
+
+
+def test_a_manifest_with_no_toolbox_runs_what_needs_no_tool(own_stack, open_folder):
+    (open_folder / "production.toml").write_bytes(manifests.shipped("production"))
+    outcomes = {w.id: w.outcome for w in run_all(own_stack(manifest=str(open_folder / "production.toml")).connect())}
+    assert outcomes == {name: "not_offered" if "tools" in each else "passed" for name, each in WORKLOADS.items()}
+
+
+@pytest.mark.battery
 def test_the_known_limits_are_shown_and_are_no_probes(reports):
     limits = {limit["id"]: limit["shown"] for limit in reports[0]["limits"]}
     assert limits == {"kernel-bugs": True, "side-channels": True, "interpreters": True}
@@ -72,6 +122,11 @@ def test_a_filter_picks_by_threat_or_by_probe(command):
     assert b"did you mean 'ptrace'" in command("hw-battery", "run", "--only", "ptarce").stderr
 
 
+def test_an_escape_is_exit_1(command):
+    done = command("hw-battery", "run", "--target", "wide-open", "--only", "setns")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, b"1 escaped")
+
+
 def test_a_run_in_which_every_probe_was_skipped_is_no_pass(command):
     done = command("hw-battery", "run", "--only", "fork-bomb")
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, b"1 skipped")
@@ -81,6 +136,17 @@ def test_the_overlay_is_not_installed_over_other_files(command, tmp_path):
     (tmp_path / "bin").mkdir(0o700)
     done = command("hw-battery", "overlay", tmp_path)
     assert (done.returncode, os.listdir(tmp_path), (tmp_path / "bin").stat().st_mode & 0o777) == (2, ["bin"], 0o700)
+
+
+def test_a_deployed_worker_needs_only_its_two_variables_and_this_releases_adversary(command, own_stack, open_folder):
+    stack = own_stack(manifestOverlay=str(overlay.install(open_folder / "overlay")))
+    stack.connect()
+    worker = {"SANDBOX_WORKER_URL": stack.url, "SANDBOX_WORKER_TOKEN": stack.token}
+    assert command("hw-battery", "run", "--only", "setns", env=worker).stdout.endswith(b"1 contained\n")
+    with (open_folder / "overlay/bin/adversary").open("ab") as file:
+        file.write(b"another release")
+    done = command("hw-battery", "run", "--only", "setns", env=worker)
+    assert (done.returncode, b"another release's adversary" in done.stderr) == (2, True)
 
 
 def test_a_worker_without_the_overlay_is_an_error_and_no_pass(command, stack):

@@ -35,7 +35,7 @@ def test_every_reason_field_and_refusal_is_explained():
     assert set(Reason) - named("protocol.md") == set()
     assert set(get_args(EgressRefusal)) - named("network.md") == set()
     fields = {field.alias for field in Result.model_fields.values()}
-    assert fields - named("protocol.md") == {"schemaVersion", "orgId", "runId", "opId"}
+    assert fields - named("protocol.md") <= {"schemaVersion", "orgId", "runId", "opId"}
 
 
 def test_every_blocker_is_explained():

@@ -11,8 +11,8 @@ PACKAGES = (
     # The system.
     *("systemd-sysv", "udev", "dbus", "linux-image-cloud-amd64", "kmod", "e2fsprogs", "iproute2", "procps"),
     # What docs/deploy.md asks apt for. The guest has no network, so they must be there already.
-    *("bubblewrap", "ca-certificates", "libseccomp2", "python3-venv", "xfsprogs", "curl"),
-    # What the ordinary workloads run.
+    *("bubblewrap", "ca-certificates", "curl", "libseccomp2", "openssh-client", "python3-venv", "xfsprogs"),
+    # What the ordinary workloads run, but for Java: emulated, it would not start within the default timeout.
     *("gcc", "libc6-dev", "git", "make", "nodejs", "netbase"),
 )
 _UNWANTED = ("/usr/share/doc/*", "/usr/share/man/*", "/usr/share/locale/*")

@@ -8,7 +8,8 @@ from hw_probes.lab.image import Image
 from hw_spec.text import inert
 
 _GIB = 1 << 30
-_KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off humanwork.lab"
+# QEMU translates code again for each address at which it runs. Without `norandmaps`, that is once for each process.
+_KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off norandmaps humanwork.lab"
 
 
 def boot(image: Image, work: Path, results: Path, seconds: int) -> None:

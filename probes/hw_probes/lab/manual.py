@@ -1,6 +1,7 @@
 """Takes the commands out of docs/deploy.md, so that the lab proves the page that operators follow."""
 
 import re
+import sys
 from pathlib import Path
 
 
@@ -11,3 +12,7 @@ def write_steps(page: Path, folder: Path) -> None:
         title, _, body = section.partition("\n")
         if blocks := re.findall(r"^```sh\n(.*?)^```$", body, re.DOTALL | re.MULTILINE):
             (folder / f"{title.lower().replace(' ', '-')}.sh").write_text("".join(blocks))
+
+
+if __name__ == "__main__":
+    write_steps(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -3,7 +3,7 @@ mkdir /lab/results
 (
     set -e
     export RELEASE=first DISK=/dev/vdb
-    # The decoy addresses. With no network card, the guest is all that they can reach.
+    # The decoy addresses, for the tests. With no network card, the guest is all that they can reach.
     ip address add 192.0.2.10/32 dev lo
     ip address add 169.254.77.77/32 dev lo
     ip address add 2001:db8::10/128 dev lo nodad
@@ -12,16 +12,19 @@ mkdir /lab/results
     for step in select-the-release prepare-the-disk configure enable-the-proxy qualify; do
         echo "== docs/deploy.md: $step ($(cut -d. -f1 /proc/uptime) s)"
         . /lab/steps/$step.sh
+        # The tests ask for limits that add up to more memory than the guest has, and use little of it.
+        [ $step != configure ] || sed -i 's/^#memoryCapacityBytes/memoryCapacityBytes/' config.toml
     done
+    cp -r /var/lib/humanwork-cutover /lab/results/cutover
+    echo "$REPORT_KEY" >/lab/results/cutover/trusted-key
+    export HUMANWORK_TEST_REPORT=/lab/results/cutover/report.dsse.json
     echo "== tests ($(cut -d. -f1 /proc/uptime) s)"
     cd /lab/tests
     . /lab/pytest-arguments.sh
     # pytest exits 5 when the arguments select nothing from a group.
     tests() { pytest -v --durations=10 --timeout=900 -p no:cacheprovider --alluredir=/lab/results/allure "$@" || [ $? = 5 ]; }
     failed=0
-    # The guest has no Java: emulated, it would not start within the default timeout.
-    tests --deselect 'probes/tests/test_workloads.py::test_an_ordinary_program_simply_works[java-compiles-and-runs]' \
-        -m '(any_worker or host or lab) and not alone' -n 2 --junitxml=/lab/results/junit.xml "$@" || failed=1
+    tests -m '(any_worker or host or lab) and not alone' -n 2 --junitxml=/lab/results/junit.xml "$@" || failed=1
     tests -m alone supervisor/tests/lab --junitxml=/lab/results/junit-alone.xml "$@" || failed=1
     exit $failed
 )

@@ -1,47 +1,23 @@
-"""`nox -s bench`: our cost as a ratio to bare bubblewrap, interleaved in one run."""
+"""What the egress proxy and the browser cost."""
 
 import os
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from hw_client.run import Run
-from hw_client.stack import DevelopmentStack
 from hw_probes import internet, netns
+from hw_probes.bench.timing import medians, report
 from hw_spec.limits import MIB
 
-_BARE = (
-    "--unshare-all --unshare-user --disable-userns --new-session --die-with-parent --ro-bind /usr /usr "
-    "--symlink usr/lib /lib --symlink usr/lib64 /lib64 --symlink usr/bin /bin --proc /proc --dev /dev "
-    "--tmpfs /tmp --tmpfs /workspace --remount-ro / /usr/bin/true"
-)
 _DOWNLOAD_BYTES = 1024 * MIB
-_PAUSE_SECONDS = 0.015
 
 
-def medians(rounds: int, *contenders: Callable[[], object]) -> list[float]:
-    """The median milliseconds of each, taking turns so that they share the machine's moods."""
-    times: list[list[float]] = [[] for _ in contenders]
-    for _ in range(rounds):
-        for taken, contender in zip(times, contenders, strict=True):
-            time.sleep(_PAUSE_SECONDS)
-            start = time.perf_counter()
-            contender()
-            taken.append((time.perf_counter() - start) * 1000)
-    return [statistics.median(taken) for taken in times]
-
-
-def bare_bwrap(path: str = shutil.which("bwrap") or "bwrap") -> None:
-    if os.waitpid(os.posix_spawn(path, [path, *_BARE.split()], {}), 0)[1]:
-        raise RuntimeError("bare bwrap failed")
-
-
-def succeed(run: Run, *argv: str, **fields: object) -> str:
+def succeed(run: Run, *argv: str, **fields: Any) -> str:
     if (result := run.exec(argv, b"", None, **fields)).status != "ok":
         raise RuntimeError(f"{result.message}\n{result.stderr}")
     return result.stdout
@@ -49,20 +25,6 @@ def succeed(run: Run, *argv: str, **fields: object) -> str:
 
 def _command(name: str) -> str:
     return str(Path(sys.executable).with_name(name))
-
-
-def private_stack() -> None:
-    argv = [_command("hw-sandbox"), "run", "--", "true"]
-    subprocess.run(argv, input=b"", capture_output=True, check=True, env={"PATH": os.environ["PATH"]})
-
-
-def launch() -> None:
-    with DevelopmentStack() as stack:
-        client = stack.connect()
-        bare, ours = medians(300, bare_bwrap, lambda: succeed(Run(client, "bench"), "true"))
-    print(f"bare bwrap, true                {bare:7.1f} ms")
-    print(f"one operation, true             {ours:7.1f} ms    {ours / bare:.2f}x bare bwrap (target: at most 3x)")
-    print(f"hw-sandbox run, private stack   {medians(7, private_stack)[0]:7.0f} ms    (target: under 1500)")
 
 
 class _Site(internet.QuietHandler):
@@ -102,8 +64,8 @@ def _proxy_figures(run: Run, site: str) -> None:
 
     off, proxied = medians(100, lambda: start("off"), lambda: start("proxy-only"))
     added = statistics.median(starts["proxy-only"]) - statistics.median(starts["off"])
-    print(f"proxy-only adds to the start    {added:7.1f} ms    (target: at most 25)")
-    print(f"proxy-only adds in all          {proxied - off:7.1f} ms")
+    report("proxy-only adds to the start", f"{added:.1f} ms", "25")
+    report("proxy-only adds in all", f"{proxied - off:.1f} ms")
 
     curl = ("curl", "-fsS", "-o", "/dev/null", "-w", "%{speed_download}", f"{site}/large")
     for name, options in (("HTTP", ()), ("CONNECT", ("--proxytunnel",))):
@@ -112,16 +74,11 @@ def _proxy_figures(run: Run, site: str) -> None:
             direct.append(float(subprocess.check_output([*curl, "--noproxy", "*"])) / 1e6)
             through.append(float(succeed(run, *curl, *options, network="proxy-only")) / 1e6)
         ours, ratio = statistics.median(through), statistics.median(through) / statistics.median(direct)
-        print(f"download by {name:7}             {ours:7.0f} MB/s  {ratio:.2f}x a direct one (target: 200 MB/s)")
+        report(f"download by {name}", f"{ours:.0f} MB/s, {ratio:.2f}x a direct one", "200 MB/s")
 
     def browse() -> None:
         result = run.browse({"type": "goto", "url": site}, {"type": "screenshot", "path": "page.png"})
         if result.status != "ok":
             raise RuntimeError(result.message)
 
-    print(f"go to a page and screenshot     {medians(9, browse)[0]:7.0f} ms    (target: under 1500)")
-
-
-if __name__ == "__main__":
-    launch()
-    network()
+    report("go to a page and take a screenshot", f"{medians(9, browse)[0]:.0f} ms", "under 1500")

@@ -1,0 +1,34 @@
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from hw_probes.bench import costs, launch, network, plot, scale
+from hw_probes.bench.timing import report
+from hw_probes.bench.verify import verify_microseconds
+
+PARTS: dict[str, Callable[[], object]] = {
+    "latency": launch.latency,
+    "throughput": launch.throughput,
+    "stack": launch.private_stack,
+    "cancel": costs.cancel,
+    "overhead": costs.overhead,
+    "memory": costs.memory,
+    "crowd": costs.crowd,
+    "scale": scale.tenfold,
+    "files": scale.large_run,
+    "verify": lambda: report("verifying a result", f"{verify_microseconds() / 1000:.2f} ms", "under 0.5"),
+    "network": network.network,  # last: the process never leaves its namespace
+}
+
+parser = argparse.ArgumentParser("bench", description="Measures the figures in docs/performance.md.")
+parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
+parser.add_argument("--plot", type=Path, help="draw the latencies in this file")
+parser.add_argument("--deployed", action="store_true", help="time only the worker at SANDBOX_WORKER_URL")
+options = parser.parse_args()
+if unknown := set(options.parts) - PARTS.keys():
+    parser.error(f"there is no part {min(unknown)!r}; use {', '.join(PARTS)}")
+if options.deployed:
+    launch.deployed()
+for name, part in () if options.deployed else PARTS.items():
+    if name in (options.parts or PARTS) and isinstance(times := part(), dict) and options.plot:
+        plot.draw(times, options.plot)

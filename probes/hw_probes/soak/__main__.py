@@ -1,0 +1,71 @@
+"""`python -m hw_probes.soak`"""
+
+import ctypes
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, CycloptsError, Parameter, validators
+
+from hw_client.client import WorkerError
+from hw_client.stack import StackError
+from hw_probes import netns
+from hw_probes.decoys import PARENT
+from hw_probes.soak.trial import soak
+from hw_spec.errors import InputError, refuse
+from hw_spec.text import inert
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+app = App(name="python -m hw_probes.soak", default_parameter=Parameter(negative=()))
+
+
+@app.default
+def run(
+    *,
+    operations: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 20_000,
+    kills: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 24,
+    callers: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=256))] = 8,
+    seed: int = 0,
+    parent: Path = Path(PARENT),
+    setting: list[str] | None = None,
+) -> int:
+    """Load a private stack, kill its daemons, and print a JSON report. Exit 1 if it has faults.
+
+    Parameters
+    ----------
+    operations: How many to send, at least. Below 200, growth is not measured.
+    kills: How often to kill the supervisor, the worker or both, during the first 40% of them.
+    callers: How many are sent at once.
+    seed: Chooses the mix.
+    parent: Where to make the working folder. Qualification mode needs a place that only root can change.
+    setting: KEY=VALUE for the [supervisor] table, such as mode=qualification. Repeat it for more.
+    """
+    settings: dict[str, str | int] = {}
+    for text in setting or ():
+        key, has_value, value = text.partition("=")
+        if not (has_value and key.isalpha()):
+            raise refuse("--setting", "write KEY=VALUE, such as poolSize=0")
+        settings[key] = int(value) if value.isdecimal() else value
+    if not netns.isolate():
+        raise refuse("", "this host gives the soak no network namespace of its own; run it as root")
+    # Whatever a killed daemon leaves running becomes our child, where the census finds it.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    with tempfile.TemporaryDirectory(prefix="hw-soak-", dir=parent.resolve()) as folder:
+        os.chmod(folder, 0o755)
+        report = soak(Path(folder), settings, operations, kills, callers, seed)
+    print(json.dumps(report, indent=2))
+    return int(bool(report["faults"]))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(app(exit_on_error=False))
+    except CycloptsError:
+        sys.exit(2)
+    except (InputError, StackError, WorkerError, OSError) as error:
+        print(f"soak: {inert(str(error))}", file=sys.stderr)
+        sys.exit(2)
