@@ -1,6 +1,7 @@
 """Every check. `./dev test` runs the default sessions in .venv; `./dev test -s NAME` runs one."""
 
 import contextlib
+import json
 import os
 import platform
 import shlex
@@ -15,13 +16,27 @@ from pathlib import Path
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "native", "tests", "packaging", "other_user", "lab", "knockout"]
+nox.options.sessions = [
+    *("lint", "workflow", "native", "tests", "typescript", "battery"),
+    *("packaging", "other_user", "lab", "knockout", "report"),
+]
 
 ROOT = Path(__file__).parent
 OUT = ROOT / "reports" / "out"
 ZIG = (sys.executable, "-m", "ziglang")
 IS_ROOT = os.geteuid() == 0
 AS_ROOT = () if IS_ROOT else ("sudo",)
+ACTIONLINT = "1.7.12"
+#: The report's blockers that mean a fault of the build. The others only say that this machine is no production host.
+BUILD_FAULTS = {"probe_escaped", "probe_broken", "probe_missing", "fixtures_failed", "workload_failed"}
+#: Slow tests that `other_user` leaves out, because nothing in them depends on privilege.
+SAME_FOR_EVERY_USER = (
+    *("spec/tests/test_verifier.py", "supervisor/tests/fleet", "supervisor/tests/test_capacity.py"),
+    *("supervisor/tests/test_fuzz.py", "worker/tests/test_client.py", "worker/tests/test_gate.py"),
+    *("worker/tests/test_guide.py", "worker/tests/test_run.py", "worker/tests/test_written.py"),
+)
+#: What this run of nox has done. Files in reports/out may be an earlier run's.
+_done: set[str] = set()
 
 
 @nox.session
@@ -32,6 +47,18 @@ def lint(session: nox.Session) -> None:
     session.run("mypy")
     session.run("lint-imports")
     session.run(*ZIG, "fmt", "--check", "supervisor/native", "adversaries/src")
+
+
+@nox.session
+def workflow(session: nox.Session) -> None:
+    """actionlint on the GitHub Actions workflow."""
+    prefix = ROOT / ".cache" / f"actionlint-{ACTIONLINT}"
+    if not (prefix / "bin/actionlint").exists():
+        if not shutil.which("micromamba"):
+            session.skip("actionlint comes from conda-forge: put micromamba on PATH")
+        options = ["--yes", "--quiet", "--prefix", str(prefix), "--override-channels", "--channel", "conda-forge"]
+        session.run("micromamba", "create", *options, f"actionlint={ACTIONLINT}", silent=True)
+    session.run(str(prefix / "bin/actionlint"))
 
 
 @nox.session
@@ -46,15 +73,32 @@ def native(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """pytest, as the current user. Arguments after -- go to pytest."""
+    """pytest, as the current user, but for the battery. Arguments after -- go to pytest."""
+    session.run("pytest", "-q", "-n", "auto", "--maxprocesses", "4", "-m", "not battery", *session.posargs)
+
+
+@nox.session
+def battery(session: nox.Session) -> None:
+    """Makes this machine's cutover report, fails if a probe in it escaped, and runs the probes again with no pool."""
+    _gather(session)
     allure = (f"--alluredir={OUT / 'allure'}", "--clean-alluredir")
-    session.run("pytest", "-q", "-n", "auto", "--maxprocesses", "4", *allure, *session.posargs)
+    pytest = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "battery", "probes/tests")
+    _as_root(session, f"HUMANWORK_TEST_REPORT={OUT / 'cutover/report.dsse.json'}", *pytest, *allure, *session.posargs)
+
+
+@nox.session
+def typescript(session: nox.Session) -> None:
+    """Builds the TypeScript example, and runs its tests."""
+    with session.chdir(ROOT / "examples/typescript"):
+        session.run("npm", "ci", "--no-audit", "--no-fund", silent=True)
+        session.run("npm", "run", "build", silent=True)
+    session.run("pytest", "-q", "examples")
 
 
 @nox.session
 def quick(session: nox.Session) -> None:
-    """For daily work: lint, native and tests."""
-    for name in ("lint", "native", "tests"):
+    """For daily work: lint, native, tests and battery."""
+    for name in ("lint", "native", "tests", "battery"):
         session.notify(name)
 
 
@@ -77,15 +121,19 @@ def other_user(session: nox.Session) -> None:
     with _scratch() as folder:
         python = str(folder / "venv" / "bin" / "python")
         session.run("uv", "venv", "--quiet", "--python", sys.executable, str(folder / "venv"))
-        wanted = [f"{_wheel()}[battery]", "hypothesis", "pytest-timeout", "-c", _pins(folder)]
+        wanted = [f"{_wheel()}[battery,postgres]", "hypothesis", "pytest-timeout", "-c", _pins(folder)]
         options = ["--quiet", "--compile-bytecode", "--link-mode=copy", "--python", python]
         session.run("uv", "pip", "install", *options, *wanted, env={"UV_SYSTEM_CERTS": "1"})
+        # Root may run what lies here, so no umask may leave it open to others.
+        (folder / "tests").mkdir(mode=0o755)
         _copy_tests(folder / "tests")
         become = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups") if IS_ROOT else AS_ROOT
         environment = ("env", "-i", "PATH=/usr/sbin:/usr/bin:/sbin:/bin", "LANG=C.UTF-8", "PYTHONDONTWRITEBYTECODE=1")
-        (folder / "tests").chmod(0o777)
+        if IS_ROOT:
+            os.chown(folder / "tests", 65534, 65534)
         with session.chdir(folder / "tests"):
-            pytest = (python, "-m", "pytest", "-q", "-n", "2", "-p", "no:cacheprovider", *session.posargs)
+            pytest = [python, "-m", "pytest", "-q", "-n", "3", "-p", "no:cacheprovider", *session.posargs]
+            pytest += [f"--ignore={path}" for path in SAME_FOR_EVERY_USER]
             try:
                 session.run(*become, *environment, *pytest)
             finally:
@@ -95,6 +143,10 @@ def other_user(session: nox.Session) -> None:
 @nox.session
 def lab(session: nox.Session) -> None:
     """Deploys the wheel in a QEMU guest, and runs the host-gated tests there. Arguments after -- go to pytest."""
+    _run_lab(session, session.posargs)
+
+
+def _run_lab(session: nox.Session, pytest_arguments: list[str]) -> None:
     from hw_probes.lab import manual
 
     if platform.machine() != "x86_64":
@@ -102,11 +154,13 @@ def lab(session: nox.Session) -> None:
     results = OUT / "lab"
     shutil.rmtree(results, ignore_errors=True)
     results.mkdir(parents=True)
+    if not pytest_arguments:
+        _done.add("lab")
     with _scratch() as folder:
         payload = shutil.copytree(ROOT / "probes/hw_probes/lab/guest", folder / "payload")
         manual.write_steps(ROOT / "docs/deploy.md", payload / "steps")
         _copy_tests(payload / "tests")
-        (payload / "pytest-arguments.sh").write_text(f"set -- {shlex.join(session.posargs)}\n")
+        (payload / "pytest-arguments.sh").write_text(f"set -- {shlex.join(pytest_arguments)}\n")
         guest = ["--python-version=3.11", "--only-binary=:all:", "--platform=linux_x86_64"]
         guest += [f"--platform=manylinux{glibc}_x86_64" for glibc in ("2014", "_2_28", "_2_34")]
         wanted = [f"{_wheel()}[battery]", "hypothesis", "pytest-timeout", "-c", _pins(folder)]
@@ -127,7 +181,25 @@ def knockout(session: nox.Session) -> None:
         "knockout.matrix",
     )
     with (OUT / "knockout.jsonl").open("w") as records:
-        session.run(*AS_ROOT, *matrix, str(OUT / "lab"), stdout=records, stderr=None)
+        session.run(*AS_ROOT, *matrix, str(OUT / "lab"), *["--lab-ran"] * ("lab" in _done), stdout=records, stderr=None)
+
+
+@nox.session
+def report(session: nox.Session) -> None:
+    """The Allure report, and the cutover pages of this machine and of the lab. Fails on an unexpected blocker."""
+    _gather(session)
+    attached = _allure(session)
+    if (OUT / "knockout.jsonl").exists():
+        attached += ["--knockout", str(OUT / "knockout.jsonl")]
+    here = _check(session, OUT / "cutover", attached)
+    faults = sorted(BUILD_FAULTS.intersection(here))
+    if "lab" in _done or (OUT / "lab/cutover").exists():
+        trusted = ["--trusted-key", str(OUT / "lab/cutover/trusted-key")]
+        in_lab = _check(session, OUT / "lab/cutover", [*attached, *trusted])
+        if "lab" in _done and in_lab != ["adr_cosign_pending"]:
+            faults.append(f"the lab's blockers are {in_lab}")
+    if faults:
+        session.error(f"this NO_GO is not the expected one: {', '.join(faults)}")
 
 
 @nox.session
@@ -138,8 +210,62 @@ def scorecard(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Measures the figures in docs/performance.md."""
-    session.run(sys.executable, "-m", "hw_probes.bench")
+    """Measures the figures in docs/performance.md. Arguments after -- go to the benchmark."""
+    session.run(sys.executable, "-m", "hw_probes.bench", *session.posargs)
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Keeps a stack under load, and looks for leaks. Arguments after -- go to the soak test."""
+    session.run(*AS_ROOT, sys.executable, "-B", "-m", "hw_probes.soak", *session.posargs)
+
+
+@nox.session
+def fixtures(session: nox.Session) -> None:
+    """Writes evidence-fixtures/ again, from results that are captured in the lab."""
+    _run_lab(session, ["-k", "test_capture_the_evidence_fixtures"])
+    session.run(sys.executable, "-m", "hw_probes.fixtures", str(OUT / "lab/captures.json"), "evidence-fixtures")
+
+
+def _as_root(session: nox.Session, *argv: str, success_codes: tuple[int, ...] = (0,)) -> None:
+    """Only root can probe the proxy. What it writes in reports/out is handed back."""
+    OUT.mkdir(parents=True, exist_ok=True)
+    try:
+        session.run(
+            *AS_ROOT, "env", "-u", "SANDBOX_WORKER_URL", "PYTHONDONTWRITEBYTECODE=1", *argv, success_codes=success_codes
+        )
+    finally:
+        session.run(*AS_ROOT, "chown", "-R", f"{os.getuid()}:{os.getgid()}", str(OUT), log=False)
+
+
+def _gather(session: nox.Session) -> None:
+    """Once for all the sessions of a run."""
+    if "gather" not in _done:
+        shutil.rmtree(OUT / "cutover", ignore_errors=True)
+        command = (sys.executable, "-m", "hw_reports", "report", "--out", str(OUT / "cutover"))
+        _as_root(session, *command, "--wheel", str(_wheel()), success_codes=(0, 1))
+        _done.add("gather")
+
+
+def _allure(session: nox.Session) -> list[str]:
+    """Makes allure.html from the results that there are, and returns the options that link to it."""
+    if not (results := [str(path) for path in (OUT / "allure", OUT / "lab/allure") if path.exists()]):
+        return []
+    with _scratch() as folder, session.chdir(shutil.copytree(ROOT / "reports/allure", folder / "tool")):
+        session.run("npm", "ci", "--ignore-scripts", silent=True)
+        options = ["--single-file", "--name", "Humanwork sandbox", "--output", "out"]
+        session.run("node_modules/.bin/allure", "generate", *options, *results, env={"ALLURE_NO_ANALYTICS": "true"})
+        shutil.copy("out/index.html", OUT / "allure.html")
+    return ["--allure", str(OUT / "allure.html")]
+
+
+def _check(session: nox.Session, folder: Path, options: list[str]) -> list[str]:
+    """Verifies the report in `folder`, writes its page, and returns its blockers."""
+    command = ("hw-cutover", "check", str(folder / "report.dsse.json"), "--json", "--page", str(folder / "index.html"))
+    printed = session.run(*command, *options, silent=True, stderr=None, success_codes=(0, 1))
+    summary = json.loads(str(printed))
+    session.log(f"{summary['verdict']} ({', '.join(summary['blockers'])}): {summary['page']}")
+    return list(summary["blockers"])
 
 
 @cache
@@ -167,7 +293,9 @@ def _scratch() -> Iterator[Path]:
 
 def _copy_tests(folder: Path) -> None:
     """The tests and what they read, without the packages that they test."""
-    for source in (*ROOT.glob("*/tests"), ROOT / "probes/knockout", ROOT / "docs", ROOT / "supervisor/deploy"):
-        shutil.copytree(source, folder / source.relative_to(ROOT), ignore=shutil.ignore_patterns("__pycache__"))
+    ignore = shutil.ignore_patterns("__pycache__")
+    for pattern in ("*/tests", "probes/knockout", "docs", "supervisor/deploy", "evidence-fixtures"):
+        for source in ROOT.glob(pattern):
+            shutil.copytree(source, folder / source.relative_to(ROOT), ignore=ignore)
     for name in ("conftest.py", "pyproject.toml"):
         shutil.copy(ROOT / name, folder)

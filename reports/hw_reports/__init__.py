@@ -1,0 +1,1 @@
+"""The cutover verdict, and the signed report that carries it."""

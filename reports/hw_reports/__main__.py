@@ -1,0 +1,3 @@
+from hw_reports.cli import main
+
+main()

@@ -1,0 +1,183 @@
+"""Collects the evidence, by running our other commands as processes."""
+
+import contextlib
+import http.client
+import json
+import os
+import secrets
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from hw_reports import origin
+from hw_reports.evidence import BatteryTrial, Evidence, Fixture, FixturesTrial, Origin, Running, Trials
+from hw_spec import cosign, fixtures
+from hw_spec.config import Config, SupervisorConfig
+from hw_spec.doctor import DoctorRecord
+from hw_spec.errors import InputError, refuse
+from hw_spec.probes import BatteryRecord
+from hw_spec.result import Result
+from hw_spec.service import HEALTH_ROUTE, OPS_ROUTE, Health, Problem
+from hw_spec.text import inert
+from hw_spec.verifier import EvidenceRejected, audit
+from hw_spec.wire import FILE_MAX_BYTES, read_file
+
+#: In a checkout this is a link to evidence-fixtures, and in the wheel a copy.
+FIXTURES = Path(__file__).with_name("fixtures")
+
+_URL, _TOKEN = "SANDBOX_WORKER_URL", "SANDBOX_WORKER_TOKEN"
+_PATIENCE_SECONDS = 3600
+_ANSWER_SECONDS = 60
+_NO_BATTERY = "production refuses the battery's overlay, and there is no earlier report to take its records from"
+
+
+class Site:
+    """The supervisor to report on: the configured one, or else a private development stack."""
+
+    def __init__(self, config_path: Path | None) -> None:
+        self._options = ["--config", str(config_path)] if config_path else []
+        self._config = Config.load(config_path) if config_path else None
+        self.settings = self._config.supervisor if self._config else SupervisorConfig(mode="development")
+        self._url = os.environ.get(_URL)
+        if self._config and not self._url:
+            worker = self._config.worker
+            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(worker.host, worker.host)
+            scheme = "https" if worker.tls_certificate else "http"
+            self._url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{worker.port}"
+
+    def examine(self, earlier: Trials | None, wheel: Path | None, one_off_key: bool) -> Evidence:
+        _say("checking the host")
+        started = datetime.now(UTC).replace(microsecond=0)
+        doctor = DoctorRecord.from_json(_run("hw_supervisor", "doctor", "--json", *self._options), "doctor's output")
+        here = Origin(
+            build=origin.build(),
+            manifest_hash=doctor.hashes.operation_manifest_hash,
+            overlay_hash=doctor.hashes.manifest_overlay_hash,
+            host=origin.host(),
+            at=started,
+        )
+        return Evidence(
+            origin=here,
+            doctor=doctor,
+            trials=earlier or self._try(here),
+            wheel=origin.wheel(wheel),
+            running=self._running(),
+            cosign=cosign.check(cosign.Papers.read(cosign.Places.of(self.settings))),
+            signed_with_one_off_key=one_off_key,
+        )
+
+    def _try(self, here: Origin) -> Trials:
+        if self.settings.mode == "production":
+            absent = BatteryTrial(origin=here, error=_NO_BATTERY)
+            return Trials(battery=absent, control=absent, fixtures=_fixtures(here))
+        _say("running the battery, its control, the workloads and the fixtures")
+        worker = self._worker()
+        with ThreadPoolExecutor() as pool:
+            running = [
+                pool.submit(_battery, here, each, worker) for each in (["--workloads"], ["--target", "wide-open"])
+            ]
+        battery, control = (each.result() for each in running)
+        if battery.record and not self._config:
+            # A private stack's overlay is made on the spot, so only its results know the hash.
+            seen = (probe.evidence["manifestOverlayHash"] for probe in battery.record.probes if probe.evidence)
+            here = here.model_copy(update={"overlay_hash": next(seen, None)})
+            battery, control = (trial.model_copy(update={"origin": here}) for trial in (battery, control))
+        return Trials(battery=battery, control=control, fixtures=_fixtures(here))
+
+    def _worker(self) -> dict[str, str]:
+        """The variables that aim the battery at the worker."""
+        token, token_file = os.environ.get(_TOKEN, ""), self._config and self._config.worker.token_file
+        if token_file and not token:
+            token = "".join(read_file(Path(token_file)).decode("utf-8-sig", "replace").split()[:1])
+        return {_URL: self._url, _TOKEN: token} if self._url else {}
+
+    def _running(self) -> Running | str:
+        if not self._url:
+            return f"there is no deployed worker: this host has no configuration, and {_URL} is not set"
+        # No manifest has this runtime, so nothing runs. The denial still names the build and the manifest.
+        unique = f"cutover-{secrets.token_hex(8)}"
+        dispatch = {"schemaVersion": 1, "orgId": "cutover", "runId": unique, "opId": unique, "runtime": unique}
+        body = json.dumps(dispatch | {"op": "exec_argv", "args": {"argv": ["true"]}}).encode()
+        try:
+            health = Health.from_json(_call(self._url, HEALTH_ROUTE)[1])
+            status, answer = _call(self._url, OPS_ROUTE, body, self._worker()[_TOKEN])
+            if status != 200:
+                return f"{self._url} answered {status}: {Problem.from_json(answer).detail}"
+            result = Result.from_json(answer)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            return inert(f"{self._url} does not answer as a worker does: {error}")
+        return Running(
+            health=health,
+            supervisor_build_id=result.supervisor_build_id,
+            operation_manifest_hash=result.operation_manifest_hash,
+            foreign=self._foreign(health, result, unique),
+        )
+
+    def _foreign(self, health: Health, result: Result, op_id: str) -> str | None:
+        """The URL may name any worker, or a balancer. Only this host's supervisor can sign with this host's key."""
+        try:
+            key = _run("hw_supervisor", "key", *self._options).decode().strip()
+        except InputError as error:
+            return inert(f"this host's key is unknown, so {self._url} may be another host: {error}")
+        wire = result.to_wire()
+        with contextlib.suppress(EvidenceRejected):
+            signed = audit(wire["receipt"], [key])
+            wanted = {name: wire[name] for name in ("supervisorBuildId", "operationManifestHash")} | {"opId": op_id}
+            if health.receipt_key == key and all(signed.get(name) == value for name, value in wanted.items()):
+                return None
+        return inert(f"{self._url} does not answer with this host's key, {key}; set {_URL} to this host's own worker")
+
+
+def _call(url: str, route: str, body: bytes | None = None, token: str = "") -> tuple[int, bytes]:
+    """It uses no proxy, and follows no redirect."""
+    parts = urlsplit(url)
+    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    if not token.isprintable():
+        raise ValueError(f"{_TOKEN} has a control character")  # the error of http.client would quote the token
+    headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"} if body else {}
+    with contextlib.closing(kind(parts.netloc, timeout=_ANSWER_SECONDS)) as connection:
+        connection.request("POST" if body else "GET", parts.path.rstrip("/") + route, body, headers)
+        response = connection.getresponse()
+        return response.status, response.read(FILE_MAX_BYTES)
+
+
+def _battery(here: Origin, options: list[str], worker: dict[str, str]) -> BatteryTrial:
+    try:
+        printed = _run("hw_probes", "run", "--json", *options, variables=worker)
+        return BatteryTrial(origin=here, record=BatteryRecord.from_json(printed, "the battery's output"))
+    except InputError as error:
+        return BatteryTrial(origin=here, error=str(error))
+
+
+def _fixtures(here: Origin) -> FixturesTrial:
+    try:
+        judged = fixtures.judge_all(FIXTURES)
+    except InputError as error:
+        return FixturesTrial(origin=here, error=str(error))
+    cases = [Fixture(name=each.name, expected=list(each.expected), observed=list(each.observed)) for each in judged]
+    return FixturesTrial(origin=here, record=cases)
+
+
+def _run(package: str, *arguments: str, variables: dict[str, str] | None = None) -> bytes:
+    """What the command printed. Exit 1 is an answer too. -P keeps the current folder off the import path."""
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", package, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=os.environ | (variables or {}),
+            timeout=_PATIENCE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise refuse("", f"{package} did not finish in {_PATIENCE_SECONDS} seconds") from None
+    if done.returncode not in (0, 1) or not done.stdout:
+        said = done.stderr.decode(errors="replace").strip().splitlines()[-3:]
+        raise refuse("", " ".join(said) or f"{package} ended with the status {done.returncode}")
+    return done.stdout
+
+
+def _say(text: str) -> None:
+    print(f"hw-cutover: {text}", file=sys.stderr, flush=True)

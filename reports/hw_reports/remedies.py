@@ -1,0 +1,42 @@
+"""What clears each blocker, and who can do it. A missing primitive comes with doctor's own fix."""
+
+from hw_spec import cosign
+from hw_spec.wire import WireModel
+
+OPERATOR = "the host's operator"
+_SECURITY = "the security team"
+_DEVELOPERS = "the sandbox's developers"
+_RELEASE = "the release manager"
+_SIGNERS = "the ADR's signers"
+_AGAIN = "run hw-cutover report again while the supervisor is in qualification mode, with the battery's overlay"
+
+REMEDIES = {
+    "probe_escaped": (_SECURITY, "do not release this build; run hw-battery run --only PROBE, and repair the wall"),
+    "probe_broken": (_SECURITY, "run hw-battery run --only PROBE, and find out why it got an unexpected answer"),
+    "probe_skipped": (OPERATOR, f"give the host what the probe needs (see Qualify in deploy.md), and {_AGAIN}"),
+    "probe_missing": (OPERATOR, _AGAIN),
+    "control_did_not_fail": (
+        _SECURITY,
+        "run hw-battery run --target wide-open; a probe that cannot fail proves nothing",
+    ),
+    "fixtures_failed": (_DEVELOPERS, "repair the verifier, or reinstall the wheel if its fixtures are damaged"),
+    "workload_failed": (_DEVELOPERS, "run hw-battery run --workloads, and repair the runtime that refuses the program"),
+    "development_mode": (OPERATOR, "deploy the build as deploy.md says, and report on that host"),
+    "supervisor_unavailable": (OPERATOR, "start both units; see journalctl -u hw-supervisor -u hw-worker"),
+    "primitive_unchecked": (OPERATOR, "run hw-supervisor doctor as root, and clear what it names first"),
+    "evidence_from_another_build": (_RELEASE, f"restart both units from the release that is installed, and {_AGAIN}"),
+    "evidence_from_another_manifest": (_RELEASE, f"restart the supervisor with the manifest to serve, and {_AGAIN}"),
+    "evidence_from_another_host": (_RELEASE, f"on the host in question, {_AGAIN}"),
+    "evidence_stale": (_RELEASE, f"check the clock, and {_AGAIN}"),
+    "wheel_unknown": (_RELEASE, "install from a wheel, and name it with --wheel if it has moved since"),
+    "signing_key_missing": (_RELEASE, "make a key with hw-cutover key, or name yours with --key"),
+    cosign.BLOCKER: (_SIGNERS, cosign.REMEDY),
+}
+
+
+class Blocker(WireModel):
+    name: str
+    causes: list[str]
+    remedy: str
+    #: Who can clear it.
+    owner: str

@@ -1,0 +1,128 @@
+"""A report as people and programs read it: judged at a given time, with what else they should know."""
+
+import textwrap
+from collections import Counter
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Self
+
+from hw_reports import verdict
+from hw_reports.evidence import Evidence
+from hw_reports.remedies import Blocker
+from hw_reports.required import required
+from hw_reports.statement import Statement
+from hw_spec.adr import shipped_adr_hash
+from hw_spec.probes import BatteryRecord
+from hw_spec.text import inert
+
+_CAUSES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Tally:
+    """For the eye. The verdict is never made from these."""
+
+    title: str
+    good: int
+    total: int
+    word: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    statement: Statement
+    blockers: list[Blocker]
+
+    @classmethod
+    def of(cls, statement: Statement, now: datetime) -> Self:
+        return cls(statement, verdict.blockers(statement.predicate.evidence, now))
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.statement.predicate.evidence
+
+    @property
+    def verdict(self) -> verdict.Verdict:
+        return verdict.verdict(self.blockers)
+
+    @property
+    def expires(self) -> datetime:
+        return verdict.expiry(self.evidence)
+
+    @property
+    def headline(self) -> str:
+        may = "must not" if self.blockers else "may"
+        under = ", under an ADR that is not the shipped one" if self._has_another_adr else ""
+        return f"This build {may} take production traffic on {self.evidence.origin.host.name}{under}."
+
+    @property
+    def _has_another_adr(self) -> bool:
+        return self.evidence.cosign.adr_hash not in (None, shipped_adr_hash())
+
+    @property
+    def notes(self) -> list[str]:
+        evidence = self.evidence
+        notes = [self.statement.predicate.scope]
+        if evidence.signed_with_one_off_key:
+            notes.append("No signing key is configured, so it is signed with a one-off key, and can never be GO.")
+        if self._has_another_adr:
+            notes.append(
+                "The ADR is not the shipped one, so an API with the default policy rejects this host's results."
+            )
+        workloads = evidence.trials.battery.record.workloads if evidence.trials.battery.record else []
+        if untried := [workload.id for workload in workloads if workload.outcome == "not_offered"]:
+            notes.append(f"Not tried, because no sandbox here is offered their tools: {', '.join(untried)}.")
+        return notes
+
+    @property
+    def tallies(self) -> list[Tally]:
+        evidence, wanted = self.evidence, required()
+        trials, probes = evidence.trials, wanted.probes(evidence.origin.host.machine)
+
+        def count(record: BatteryRecord | None, outcome: str) -> int:
+            return len({p.id for p in record.probes if p.outcome == outcome} & probes.keys()) if record else 0
+
+        checks = [c for c in evidence.doctor.checks if "production" in c.modes and c.modes != ["production"]]
+        fixtures, signers = trials.fixtures.record or [], evidence.cosign.signers
+        workloads = Counter(each.outcome for each in (trials.battery.record.workloads if trials.battery.record else ()))
+        offered = len(wanted.workloads) + len(wanted.tool_workloads) - workloads["not_offered"]
+        return [
+            Tally("Primitives", sum(check.ok for check in checks), len(checks), "present"),
+            Tally("Probes", count(trials.battery.record, "contained"), len(probes), "contained"),
+            Tally("Control", count(trials.control.record, "escaped"), len(probes), "escape with no walls"),
+            Tally("Fixtures", sum(case.expected == case.observed for case in fixtures), len(fixtures), "judged right"),
+            Tally("Workloads", workloads["passed"], offered, "pass"),
+            Tally("ADR-022", len(set(signers.values()) - {None}), len(signers), "have signed"),
+        ]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "reportVersion": 1,
+            "verdict": self.verdict,
+            "blockers": [blocker.name for blocker in self.blockers],
+            "details": [blocker.to_wire() for blocker in self.blockers],
+            "notes": self.notes,
+            "origin": self.evidence.origin.to_wire(),
+            "batteryOverlayHash": self.evidence.trials.battery.origin.overlay_hash,
+            "adrHash": self.evidence.cosign.adr_hash,
+            "expires": self.expires.isoformat(),
+            "signedBy": self.statement.predicate.signed_by,
+            "subjects": [subject.to_wire() for subject in self.statement.subject],
+        }
+
+    def as_text(self) -> str:
+        def wrapped(text: str, first: str = "") -> str:
+            # Folding also takes out the line breaks, with which recorded text could pose as a line of ours.
+            line = " ".join(inert(text).split())
+            return textwrap.fill(line, 110, initial_indent=first, subsequent_indent=" " * len(first) or "  ")
+
+        lines = [wrapped(f"{self.verdict}: {self.headline}"), ""]
+        lines += [f"  {t.title:11} {t.good:3} of {t.total:<3} {t.word}" for t in self.tallies]
+        for blocker in self.blockers:
+            lines += ["", wrapped(f"{blocker.name}, for {blocker.owner}")]
+            lines += [wrapped(cause, "  why: ") for cause in blocker.causes[:_CAUSES_SHOWN]]
+            if more := len(blocker.causes[_CAUSES_SHOWN:]):
+                lines.append(f"       and {more} more, which the page lists")
+            lines.append(wrapped(blocker.remedy, "  fix: "))
+        expiry = f"The evidence counts until {self.expires:%Y-%m-%d %H:%M %Z}."
+        return "\n".join([*lines, "", *map(wrapped, (*self.notes, expiry))])
