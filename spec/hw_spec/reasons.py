@@ -66,3 +66,7 @@ class Reason(StrEnum):
     # The dispatch was sent before, and is not run again.
     INTERRUPTED = "interrupted"
     RESULT_EXPIRED = "result_expired"
+
+
+#: These depend on the moment or the worker. Where nothing ran, the dispatch is judged afresh if it is sent again.
+NOT_KEPT = (Reason.HOST_NOT_READY, Reason.RUN_STORE_LOST, Reason.SPECIALIST_MISMATCH, Reason.HOST_DISK_FULL)

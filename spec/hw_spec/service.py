@@ -21,6 +21,8 @@ SCHEMAS_ROUTE = "/schemas/"
 RUN_HEADER = "X-Humanwork-Run"
 #: Carries an upload's dispatch, as base64.
 DISPATCH_HEADER = "X-Humanwork-Dispatch"
+#: On a result that says nothing of where its run lives, so that a load balancer does not tie the run to this worker.
+UNPLACED_HEADER = "X-Humanwork-Unplaced"
 #: Accept this from the operations route to get `stdout` and `stderr` events, and then a `result` or a `problem`.
 EVENT_STREAM = "text/event-stream"
 
@@ -87,9 +89,11 @@ class Verb(IntEnum):
     DOWNLOAD = 6
     METRICS = 7
     STATUS = 8
+    #: From a worker that begins to drain: refuse every dispatch that waits for a place.
+    DISMISS_QUEUE = 9
 
 
-#: Added to a verb by a worker that drains: answer a dispatch that is known, and start none.
+#: Added to a verb by a worker that drains: answer or cancel a dispatch that is known, and start or bar none.
 KNOWN_ONLY = 0x100
 
 

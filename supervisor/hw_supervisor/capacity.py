@@ -103,9 +103,13 @@ class Capacity:
             self._serve()
 
     def close(self) -> None:
-        """Nothing more starts. What waits is sent away, so that another worker can take it."""
+        """Nothing more starts."""
+        self._closed = True
+        self.dismiss_queue()
+
+    def dismiss_queue(self) -> None:
+        """What waits is sent away, so that another worker can take it."""
         with self._mutex:
-            self._closed = True
             for ticket in [ticket for queue in self._queues.values() for ticket in queue]:
                 self._refuse(ticket, draining())
 
@@ -141,16 +145,20 @@ class Capacity:
     def _next(self) -> _Ticket | None:
         """One that does not fit yet is not overtaken at first, or a large operation would never get its turn.
 
-        That lasts for half of its wait, and not at all if its org has lately waited in vain.
+        That lasts for half of its wait, and not at all if its org has lately waited in vain. But an org never overtakes
+        one that would still hold less memory than it does.
         """
         if self.running >= self._config.max_operations:
             return None
         heads = [queue[0] for org, queue in self._queues.items() if self._within_share(org, queue[0].memory)]
         now = time.monotonic()
+        wanted = [self._memory[head.org] + head.memory for head in heads if not self._fits(head.memory)]
+        fair_bytes = min(wanted, default=math.inf)
         for ticket in sorted(heads, key=lambda head: self._counts[head.org]):
             if self._fits(ticket.memory):
-                return ticket
-            if now < ticket.blocks_until and now - self._gave_up.get(ticket.org, -math.inf) > _PENANCE_SECONDS:
+                if self._memory[ticket.org] <= fair_bytes:
+                    return ticket
+            elif now < ticket.blocks_until and now - self._gave_up.get(ticket.org, -math.inf) > _PENANCE_SECONDS:
                 break
         return None
 

@@ -24,6 +24,8 @@ class Holdings:
     name: str
     catalog: Catalog
     bwrap: Bwrap | None = None
+    #: The operation that it belongs to, if any.
+    key: OperationKey | None = None
     uid: int | None = None
     slot: Slot | None = None
     disk: DiskLease | None = None

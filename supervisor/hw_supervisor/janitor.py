@@ -2,7 +2,10 @@
 
 import logging
 import time
+from typing import Any
 
+from hw_spec import logs
+from hw_spec.dispatch import OperationKey
 from hw_supervisor.hold import Holdings
 from hw_supervisor.parts import Parts
 
@@ -10,6 +13,10 @@ log = logging.getLogger(__name__)
 
 #: The launchers of a supervisor that has just died need a moment to kill their sandboxes.
 _SWEEP_PATIENCE_SECONDS = 2
+
+
+def _about(held: Holdings) -> dict[str, Any] | None:
+    return logs.about(held.key) if held.key else None
 
 
 class Janitor:
@@ -29,16 +36,16 @@ class Janitor:
         return all(slot.is_claimed for slot in stuck if slot)
 
     def adopt(self, held: Holdings) -> None:
-        log.error("cleanup of %s failed, and will be retried: %r", held.name, held.failure)
+        log.error("cleanup of %s failed, and will be retried: %r", held.name, held.failure, extra=_about(held))
         self._retrying.append((held, time.monotonic() + self._parts.config.cleanup_ttl_seconds))
 
     def retry(self) -> None:
         for entry in list(self._retrying):
             held, deadline = entry
             if held.released():
-                log.info("cleanup of %s succeeded", held.name)
+                log.info("cleanup of %s succeeded", held.name, extra=_about(held))
             elif time.monotonic() > deadline:
-                log.error("cleanup of %s is abandoned: %r", held.name, held.failure)
+                log.error("cleanup of %s is abandoned: %r", held.name, held.failure, extra=_about(held))
                 self.abandoned.append(held)
             else:
                 continue
@@ -59,7 +66,9 @@ class Janitor:
             for uid, lease in cgroups.items()
         ]
         for held in left:
-            log.info("sweeping %s", held.name)
+            if held.slot and held.slot.is_claimed:
+                held.key = OperationKey(*held.slot.path.parts[-3:])
+            log.info("sweeping %s", held.name, extra=_about(held))
             if held.uid is not None:
                 parts.uids.reserve(held.uid)
         deadline = time.monotonic() + _SWEEP_PATIENCE_SECONDS

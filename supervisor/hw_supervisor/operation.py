@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hw_spec.dispatch import ArtifactUpload, RunClose
-from hw_spec.reasons import Reason
+from hw_spec.reasons import NOT_KEPT, Reason
 from hw_supervisor import plan, run, upload
 from hw_supervisor.admit import Policy
 from hw_supervisor.attest import attest, rehearse
@@ -28,8 +28,6 @@ from hw_supervisor.workspace import Caps
 _LINKED_MAX = 200
 #: After one of these, the host is tried again.
 _HOST_FAILURES = (Reason.LAUNCH_FAILED, Reason.SECCOMP_FAILED, Reason.LANDLOCK_FAILED)
-#: These depend on the moment or the worker, and nothing ran: sent again, the dispatch is judged again.
-_NOT_KEPT = (Reason.HOST_NOT_READY, Reason.RUN_STORE_LOST, Reason.SPECIALIST_MISMATCH, Reason.HOST_DISK_FULL)
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,9 @@ class Operation:
         self._parts = services.parts
         self._record = record
         self._key = record.dispatch.key
-        self._held = Holdings(services.parts, str(self._key), services.parts.catalog, services.readiness.bwrap)
+        self._held = Holdings(
+            services.parts, str(self._key), services.parts.catalog, services.readiness.bwrap, self._key
+        )
         self._policy: Policy | None = None
         self._promised: int | None = None
 
@@ -82,11 +82,11 @@ class Operation:
         memory = policy.terms.caps.limits.memory_max_bytes
         services.capacity.enter(self._key.org, memory, record.request_bytes, record.control)
         self._promised = memory
+        record.passed("queue")
         if isinstance(policy.args, ArtifactUpload):
             upload.receive(record, policy.args, self._parts.root.stores, stores.budget)
         record.obey()
         record.adr_hash = services.readiness.require()  # it may have waited for long
-        record.passed("queue")
         return policy
 
     def _may_overdraw(self, policy: Policy) -> bool:
@@ -103,7 +103,8 @@ class Operation:
         is_large = terms.reads_store and len(store.index.files) > _LINKED_MAX
         waiting = None if is_large else self._services.pool.claim(kind, self._held)
         held = self._held = waiting or self._held
-        held.name, record.pooled, record.bwrap, record.holds = str(self._key), bool(waiting), held.bwrap, held.describe
+        held.name, held.key = str(self._key), self._key
+        record.pooled, record.bwrap, record.holds = bool(waiting), held.bwrap, held.describe
         with contextlib.nullcontext() if waiting else run.LAUNCHES.take():
             slot = held.slot or held.acquire(plan.shape(held.catalog.roots[kind[0]], kind[1]))
             if is_large:
@@ -149,7 +150,7 @@ class Operation:
         claim, record.claim, reason = record.claim, None, record.ending and record.ending.reason
         if (
             not claim
-            and reason not in _NOT_KEPT
+            and reason not in NOT_KEPT
             and (reason == Reason.CANCELLED or stores.budget.room(self._key.org) > 0)
         ):
             with contextlib.suppress(OSError):

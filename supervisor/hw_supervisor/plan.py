@@ -28,6 +28,7 @@ from hw_spec.hashing import canonical_digest
 from hw_spec.limits import MIB, Limits, cpu_share
 from hw_spec.manifest import Runtime
 from hw_supervisor.admit import Policy, Terms, argv_of
+from hw_supervisor.linux import BLOCK_BYTES
 from hw_supervisor.runtimes import ETC_FILES, HOME, HOSTNAME, SANDBOX_UID, RuntimeRoot
 
 #: Descriptor 3 is the control socket.
@@ -36,8 +37,6 @@ TMPFS_PATHS = ("/tmp", "/workspace/tmp", "/dev/shm")
 #: Hard limits lie this far above the caps. A refused write can leave usage below its limit, so
 #: only usage that may pass the cap shows that a program tried to.
 CAP_MARGIN_BYTES = MIB
-#: Sizes are rounded down to this, because the kernel would round them up.
-BLOCK_BYTES = 4096
 
 #: The kernel opens a program's dynamic loader for execution too.
 _LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
@@ -80,6 +79,7 @@ class Binding:
 
 
 def whole_blocks(size: int) -> int:
+    """Rounded down, because the kernel would round it up."""
     return size - size % BLOCK_BYTES
 
 

@@ -20,6 +20,8 @@ Kind = tuple[str | None, int]
 #: The default kind, and those that were used last.
 _KINDS_MAX = 6
 _KIND_IDLE_SECONDS = 300
+#: A kind that was used this lately keeps its place, or a caller who cycles through kinds would keep the pool launching.
+_KIND_BUSY_SECONDS = 10
 #: A bind shows the folder that was there at the launch, so an operator who replaces one waits at most this long.
 _AGE_MAX_SECONDS = 60
 _LOOK_SECONDS = 1
@@ -65,16 +67,27 @@ class Pool:
         if not self._size:
             return None
         with self._mutex:
-            if kind in self._seen:
-                self._used[kind] = time.monotonic()
-            else:
-                self._seen.append(kind)
+            if kind != like.catalog.default_kind:
+                self._note_use(kind)
             waiting = self._waiting.get(kind, ())
             for held in waiting:
                 if held.catalog is like.catalog and held.bwrap is like.bwrap and _is_sound(held):
                     self._waiting[kind].remove(held)
                     return held
         return None
+
+    def _note_use(self, kind: Kind) -> None:
+        now = time.monotonic()
+        if kind not in self._used:
+            if kind not in self._seen:
+                self._seen.append(kind)
+                return
+            if len(self._used) == _KINDS_MAX - 1:
+                idlest = min(self._used, key=self._used.__getitem__)
+                if now - self._used[idlest] < _KIND_BUSY_SECONDS:
+                    return
+                del self._used[idlest]
+        self._used[kind] = now
 
     def _keep(self) -> None:
         while not self._closed:
@@ -91,13 +104,11 @@ class Pool:
             pass
 
     def _wanted(self) -> list[Kind]:
-        if self._closed or self._readiness.needs_trial or self._readiness.blockers():
+        if self._closed or self._readiness.blockers():
             return []
-        default, oldest = self._parts.catalog.default_kind, time.monotonic() - _KIND_IDLE_SECONDS
-        latest = sorted(self._used.items(), key=lambda item: -item[1])
-        recent = [(kind, at) for kind, at in latest if at > oldest and kind[0] in self._parts.catalog.roots]
-        self._used = dict(recent[: _KINDS_MAX - 1])
-        return [default, *self._used]
+        catalog, oldest = self._parts.catalog, time.monotonic() - _KIND_IDLE_SECONDS
+        self._used = {kind: at for kind, at in self._used.items() if at > oldest and kind[0] in catalog.roots}
+        return [catalog.default_kind, *self._used]
 
     def _tend(self) -> bool:
         """Throws one sandbox away or starts one. False if there was no need for either."""
@@ -105,7 +116,8 @@ class Pool:
             wanted = self._wanted()
             stale = self._take_stale(wanted)
             short = min(wanted, key=lambda kind: len(self._waiting.get(kind, ())), default=None)
-            if short and len(self._waiting.get(short, ())) >= self._size:
+            # After a failed launch, those that wait are still good; the trial decides whether more can be started.
+            if short and (len(self._waiting.get(short, ())) >= self._size or self._readiness.needs_trial):
                 short = None
         if stale:
             self._throw_away(stale)

@@ -180,7 +180,7 @@ class Registry:
             return self._performer.decline(record, Ending(Reason.RESULT_EXPIRED, _EXPIRED))
         return outcome.result
 
-    def cancel(self, key: OperationKey) -> CancelAnswer:
+    def cancel(self, key: OperationKey, may_bar: bool) -> CancelAnswer:
         """Returns after the cleanup. Once it has, the operation is over or will never start."""
         stopped = False
         while True:
@@ -188,6 +188,8 @@ class Registry:
                 entry = self._entries.get(key)
                 kept = None if entry else self._outcomes.open(key)
                 if not entry and not kept:
+                    if not stopped and not may_bar:
+                        return CancelAnswer(cancelled=False)
                     if not stopped and self._stores.budget.is_overdrawn(key.org):
                         raise Refusal(429, "This worker has no room to record a cancel, and starts nothing new.")
                     bar = self._stores.claim_unopened(key, BARRED)

@@ -65,7 +65,10 @@ class Requests:
             case Verb.DISPATCH | Verb.FOLLOW | Verb.UPLOAD:
                 self._dispatch(line, verb, body, may_start)
             case Verb.CANCEL:
-                line.send(200, supervisor.registry.cancel(OperationIds.from_json(body).key).to_json())
+                line.send(200, supervisor.registry.cancel(OperationIds.from_json(body).key, may_start).to_json())
+            case Verb.DISMISS_QUEUE:
+                supervisor.services.capacity.dismiss_queue()
+                line.send(200, b"")
             case Verb.DOWNLOAD:
                 dispatch, dispatch_hash = Dispatch.with_hash(body)
                 with self._downloads.one_for(dispatch.org_id, len(body)):

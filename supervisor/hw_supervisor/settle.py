@@ -67,8 +67,7 @@ def settle(held: Holdings, record: Record, policy: Policy | None) -> Cleanup:
             _harvest(held, record, policy, outcome)
     if record.store and record.view and reaped:
         assert held.slot
-        record.view.path = held.slot.path / "input"  # the slot has moved since it was lent
-        record.store.take_back(record.view)
+        record.store.take_back(record.view, held.slot.path / "input")
     cleanup = held.release()
     if held.failure:
         message = "The operation ran, but its cleanup failed, so it cannot count as a success. Use a new opId."

@@ -102,12 +102,17 @@ class Supervisor:
         return operation.Operation(self.services, record).perform()
 
     def decline(self, record: Record, ending: Ending) -> bytes:
-        return attest.without_running(self.parts, record, ending, self._janitor.pool_is_clean)
+        result = attest.without_running(self.parts, record, ending, self._janitor.pool_is_clean)
+        self._report(record)
+        return result
 
     def account_for(self, record: Record) -> None:
         self.parts.slots.drop_husks()
         self.parts.stores.forget_idle()
         self.services.pool.refill()
+        self._report(record)
+
+    def _report(self, record: Record) -> None:
         self.metrics.observe(record)
         reason = record.ending and record.ending.reason
         fields = {"op": record.dispatch.op, "status": reason.status if reason else "ok", "reason": reason}

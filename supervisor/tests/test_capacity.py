@@ -1,13 +1,16 @@
 """More work than the host has room for."""
 
+import contextlib
 import io
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from http.client import HTTPConnection
 
 import pytest
 
 from hw_client import Run, WorkerError
 from hw_spec.limits import GIB, MIB
+from hw_spec.service import DOWNLOAD_ROUTE, OPS_ROUTE
 
 
 @pytest.fixture
@@ -27,6 +30,16 @@ def test_a_full_host_queues_and_a_full_queue_is_429(own_stack, hold, queued, met
     assert first.release().status == second.release().status == "ok"
     assert run.client.dispatch(refused).status == "ok"
     assert metrics(stack)["hw_refusals_total", "429"] == 1
+
+
+def test_a_429_says_when_to_come_back(own_stack, hold):
+    stack = own_stack(maxOperations=1, maxQueued=0)
+    hold(run := Run(stack.connect(), "o")).started()
+    with contextlib.closing(HTTPConnection(stack.url.removeprefix("http://"))) as connection:
+        body = run.prepare("exec_argv", {"argv": ["true"]}).as_sent()
+        connection.request("POST", OPS_ROUTE, body, {"Authorization": f"Bearer {stack.token}"})
+        with connection.getresponse() as answer:
+            assert (answer.status, answer.headers["Retry-After"]) == (429, "1")
 
 
 def test_the_wait_is_bounded_and_a_refusal_leaves_nothing(own_stack, hold):
@@ -73,14 +86,34 @@ def test_memory_is_promised_once_and_a_large_operation_is_not_overtaken(own_stac
     assert metrics(stack)["hw_memory_promised_bytes"] == 0
 
 
-def test_an_operation_that_cannot_fit_does_not_block_the_queue_for_long(own_stack, hold, queued):
-    stack = own_stack(memoryCapacityBytes=GIB, queueWaitMs=4000)
-    a, b, c = (Run(stack.connect(), org) for org in "abc")
-    hold(a, limits={"memoryMaxBytes": 512 * MIB}).started()
-    large = hold(b, limits={"memoryMaxBytes": GIB})
+def test_a_blocker_that_arose_during_the_wait_stops_the_operation(own_stack, hold, queued, eventually):
+    stack = own_stack(maxOperations=1, queueWaitMs=60_000)
+    run = Run(stack.connect(), "o")
+    first, second = hold(run).started(), hold(run)
     queued(stack, 1)
-    assert c.exec(["true"], limits={"memoryMaxBytes": 64 * MIB}).status == "ok"
-    assert not large.is_running()
+    (stack.root / "runtime/bin/capability-shell").chmod(0o755)
+    eventually(lambda: not run.client.health().ready)
+    first.release()
+    assert second.future.result().reason == "host_not_ready"
+
+
+def test_downloads_that_nobody_reads_cannot_use_up_the_connections(stack, tmp_path):
+    run = Run(stack.connect(), "hoarder")
+    run.exec(["python3", "-c", f"open('f', 'wb').write(bytes({32 * MIB}))"])
+    dispatch = run.prepare("artifact_download", {"path": "f"})
+    assert run.client.dispatch(dispatch).status == "ok"
+    body = dispatch.as_sent()
+    with contextlib.ExitStack() as stalled:
+
+        def begin():
+            connection = stalled.enter_context(contextlib.closing(HTTPConnection(stack.url.removeprefix("http://"))))
+            connection.request("POST", DOWNLOAD_ROUTE, body, {"Authorization": f"Bearer {stack.token}"})
+            return stalled.enter_context(connection.getresponse()).status
+
+        assert [begin() for _ in range(65)] == [200] * 64 + [429]
+        other = Run(run.client, "other")
+        other.write("f", b"x")
+        assert other.download("f", tmp_path / "f").status == "ok"
 
 
 def test_copies_of_one_dispatch_cannot_use_up_the_connections(stack, hold):

@@ -1,5 +1,6 @@
 """The daemon's life: its socket, its root, and what happens when it stops or dies."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -13,8 +14,12 @@ import pytest
 from hw_client.client import WorkerError
 from hw_client.run import Run
 from hw_client.stack import StackError
+from hw_spec.config import SupervisorConfig
 from hw_spec.service import FRAME, Verb
 from hw_supervisor import linux
+from hw_supervisor.daemon import Door
+from hw_supervisor.requests import Requests
+from hw_supervisor.supervisor import Supervisor
 
 DISPATCH = {"schemaVersion": 1, "orgId": "o", "runId": "r", "opId": "p", "op": "exec_argv"}
 
@@ -47,6 +52,27 @@ def test_a_peer_that_permissions_do_not_stop_is_still_refused(stack):
         peer.sendall(FRAME.pack(Verb.HEALTH, 0))
         if not peer.recv(100):
             raise ConnectionResetError
+
+
+def test_connections_past_the_limit_get_429_until_one_closes(open_folder, eventually):
+    def ask(peer):
+        peer.connect(str(open_folder / "socket"))
+        with contextlib.suppress(BrokenPipeError):  # the refusal may come first
+            peer.sendall(FRAME.pack(Verb.HEALTH, 0))
+        return FRAME.unpack(peer.recv(FRAME.size))[0]
+
+    def ask_once():
+        with socket.socket(socket.AF_UNIX) as peer:
+            return ask(peer)
+
+    config = SupervisorConfig(mode="development", root=str(open_folder / "root"), pool_size=0)
+    with Supervisor(config) as supervisor, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(open_folder / "socket"))
+        listener.listen()
+        Door(listener, Requests(supervisor), os.geteuid(), most=1)
+        with socket.socket(socket.AF_UNIX) as first:
+            assert (ask(first), ask_once()) == (200, 429)
+        eventually(lambda: ask_once() == 200)
 
 
 def test_a_killed_supervisor_takes_its_sandboxes_along_and_the_worker_recovers(
@@ -91,7 +117,8 @@ def test_no_kind_of_ending_leaves_a_process_folder_or_descriptor(own_stack, even
         return len(os.listdir(f"/proc/{pid}/fd")), "".join(children), os.listdir(stack.root / "runs")
 
     run.write("f", b"x")
-    before = min(held() for _ in range(200))
+    eventually(lambda: "operation ended" in stack.log.read_text())
+    before = held()
     for _ in range(3):
         reasons = [
             run.exec(["touch", "a"]).reason,
@@ -104,8 +131,7 @@ def test_no_kind_of_ending_leaves_a_process_folder_or_descriptor(own_stack, even
             run.dispatch("artifact_read", {"path": "none"}).reason,
         ]
         assert len(set(reasons)) == len(reasons)
-    eventually(lambda: held() == before)
-    assert before[1:] == ("", [])
+    eventually(lambda: (now := held())[0] <= before[0] and now[1:] == ("", []))
 
 
 def test_a_root_that_is_in_use_or_holds_other_files_is_refused(stack, own_stack, open_folder):

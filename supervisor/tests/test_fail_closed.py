@@ -11,7 +11,9 @@ import pytest
 
 from hw_client.run import Run
 from hw_client.stack import DevelopmentStack
-from hw_supervisor import binaries
+from hw_supervisor import binaries, linux
+from hw_supervisor.endings import Ending
+from hw_supervisor.gate import Gate
 from hw_supervisor.host import kernel
 from hw_supervisor.launcher import Launcher
 
@@ -22,6 +24,8 @@ order = json.load(open(sys.argv[0] + ".json"))
 argv = sys.argv[1:]
 for start, count in order.get("drop", []):
     del argv[argv.index(start) : argv.index(start) + count]
+if added := order.get("add"):
+    argv[argv.index("--") : argv.index("--")] = added
 if refused := order.get("refuse"):
     lib = ctypes.CDLL("libseccomp.so.2")
     lib.seccomp_init.restype = ctypes.c_void_p
@@ -55,6 +59,7 @@ def saboteur(open_folder):
         ({"drop": [["--seccomp", 2]]}, "seccomp_failed"),
         ({"drop": [["--unshare-net", 1]]}, "launch_failed"),
         ({"drop": [["--as-pid-1", 1]]}, "launch_failed"),
+        ({"add": ["--cap-add", "CAP_NET_RAW"]}, "launch_failed"),
         ({"refuse": "unshare", "errno": errno.ENOSPC}, "launch_failed"),
     ],
     ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else value,
@@ -75,6 +80,21 @@ def test_a_missing_wall_fails_before_user_code(own_stack, saboteur, eventually, 
 
     saboteur.with_suffix(".json").write_text("{}")
     eventually(lambda: client.health().ready)
+
+
+@pytest.mark.root
+def test_the_gate_names_each_promise_that_the_kernel_does_not_confirm():
+    """A process of root's stands at the gate, with a filter and a network namespace that leads nowhere."""
+    load = "import pyseccomp as s; f = s.SyscallFilter(s.ALLOW); f.set_attr(s.Attr.CTL_NNP, 0); f.load()"
+    script = 'ip link set lo up; ip route add 192.0.2.0/24 dev lo; exec "$@"'
+    argv = ["unshare", "--net", "sh", "-ec", script, "sh", sys.executable, "-uc", f"{load}; print(); input()"]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        with open("/proc/self/ns/net") as ours, pytest.raises(Ending) as refusal:
+            Gate(process.pid, 0, -1, linux.landlock_abi(), ours.fileno(), -1, ()).verify(1_900_000_000)
+        process.communicate(b"\n")
+    promises = "is pid 1 of its own namespace, has no capability, cannot gain privileges, runs under its own uid"
+    assert f"{promises}, is in no group, has its own network, has no route." in refusal.value.message
 
 
 def supervisor_after(prelude):

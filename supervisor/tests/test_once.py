@@ -41,7 +41,7 @@ def test_a_denial_is_kept_too_and_does_not_choose_the_specialist(stack):
     assert Run(run.client, "o", run.run_id, "alice").exec(["true"]).status == "ok"
 
 
-def test_a_restart_keeps_results_bars_and_the_key_and_answers_interrupted(own_stack, hold):
+def test_a_restart_keeps_results_bars_and_the_key_and_answers_interrupted(own_stack, hold, metrics):
     stack = own_stack()
     run = Run(client := stack.connect(), "o")
     done, late = run.prepare("exec_argv", RANDOM), run.prepare("exec_argv", RANDOM)
@@ -55,6 +55,9 @@ def test_a_restart_keeps_results_bars_and_the_key_and_answers_interrupted(own_st
     assert (again.status, again.reason, again.cleanup.complete) == ("error", "interrupted", True)
     assert client.dispatch(cut.dispatch) == again
     assert not cut.is_running()
+    assert metrics(stack)["hw_operations_total", "interrupted", "error"] == 2
+    said = [line for line in map(json.loads, stack.log.read_text().splitlines()) if line.get("opId") == again.op_id]
+    assert [line["message"].split()[0] for line in said] == ["sweeping", "operation", "operation"]
     assert client.dispatch(late).status == "cancelled"
 
 
@@ -161,3 +164,7 @@ def test_the_host_key_is_the_supervisors_alone(stack, command, own_stack, open_f
         own_stack(signingKey=str(copy)).connect()
     copy.chmod(0o600)
     assert own_stack(signingKey=str(copy)).connect().health().receipt_key == printed
+    if os.geteuid() == 0:
+        os.chown(copy, 65534, -1)
+        with pytest.raises(StackError, match="belongs to another user"):
+            own_stack(signingKey=str(copy)).connect()

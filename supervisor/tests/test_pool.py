@@ -131,3 +131,43 @@ def test_they_end_with_a_killed_supervisor_and_their_slots_are_swept(own_stack, 
     stack.start("supervisor")
     stack.connect()
     assert not slots & set(os.listdir(stack.root / "pool"))
+
+
+def test_cycling_through_kinds_does_not_push_out_those_in_use(open_folder, eventually, monkeypatch):
+    with Supervisor(SupervisorConfig(mode="development", root=str(open_folder), pool_size=1)) as supervisor:
+        pool, parts = supervisor.services.pool, supervisor.parts
+        kinds = [("python", size << 20) for size in range(1, 8)]
+
+        def has_one(kind):
+            held = pool.claim(kind, Holdings(parts, "", parts.catalog, supervisor.readiness.bwrap))
+            return bool(held and eventually(held.released))
+
+        monkeypatch.setattr("hw_supervisor.pool._KIND_BUSY_SECONDS", 600)
+        assert not any(map(has_one, kinds * 2))
+        eventually(lambda: pool.waiting == 6)
+        assert list(map(has_one, kinds)) == [True] * 5 + [False] * 2
+        monkeypatch.setattr("hw_supervisor.pool._KIND_BUSY_SECONDS", 0)
+        eventually(lambda: has_one(kinds[-1]))
+
+
+def test_an_old_one_is_replaced(open_folder, eventually, monkeypatch):
+    with Supervisor(SupervisorConfig(mode="development", root=str(open_folder), pool_size=1)) as supervisor:
+        eventually(lambda: supervisor.services.pool.waiting)
+        (first,) = (open_folder / "pool").iterdir()
+        monkeypatch.setattr("hw_supervisor.pool._AGE_MAX_SECONDS", 0.5)
+        eventually(lambda: not first.exists(), seconds=30)
+
+
+def test_a_runtime_that_does_not_start_costs_the_others_nothing(own_stack, open_folder, filled, eventually):
+    (gone := open_folder / "gone").mkdir()
+    stack = own_stack(append=f'[runtimes.broken]\nbinds = ["/usr", "{gone}"]\nprograms = ["true"]\n', poolSize=2)
+    run = Run(stack.connect(), "o")
+    before = filled(stack, 2)
+    gone.rmdir()
+    eventually(
+        lambda: (
+            run.exec(["true"], runtime="broken").reason == "launch_failed"
+            and "for the pool did not start" in stack.log.read_text()
+        )
+    )
+    assert filled(stack, 2) == before

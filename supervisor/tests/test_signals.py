@@ -42,12 +42,13 @@ def test_the_rest_are_cancelled_with_evidence(own_stack, hold, daemon, seconds, 
         assert (stack.socket.exists(), os.listdir(stack.root / "pool")) == (False, [])
 
 
-def test_a_drain_sends_the_queue_away(own_stack, hold, metrics, eventually):
+@DAEMONS
+def test_a_drain_sends_the_queue_away(own_stack, hold, metrics, eventually, daemon):
     stack = own_stack(maxOperations=1, queueWaitMs=60_000)
     run = Run(stack.connect(), "o")
     running, waiting = hold(run).started(), hold(run)
     eventually(lambda: metrics(stack)["hw_queue_length"])
-    stack.processes["supervisor"].terminate()
+    stack.processes[daemon].terminate()
     with pytest.raises(WorkerError, match="503"):
         waiting.future.result()
     assert running.release().status == "ok"
@@ -66,8 +67,13 @@ def test_sighup_loads_a_good_manifest_and_refuses_a_bad_one(own_stack, open_fold
         eventually(lambda: metrics(stack)["hw_reloads_total", outcome] > before)
         return run.exec(["printenv", "NEW"])
 
-    for bad in ("[", shipped.replace("timeoutMs", "timeout", 1), shipped.replace('["/usr"]', '["/root"]')):
-        assert offer(bad, "refused").operation_manifest_hash == old
+    bad = ["[", shipped.replace("timeoutMs", "timeout", 1), shipped.replace('["/usr"]', '["/root"]')]
+    if os.geteuid() == 0:  # a leased uid cannot reach this, which would be a blocker
+        (open_folder / "private").mkdir(0o700)
+        (open_folder / "private/bin").mkdir()
+        bad.append(shipped.replace('["/usr"]', f'["/usr", "{open_folder}/private/bin"]', 1))
+    for text in bad:
+        assert offer(text, "refused").operation_manifest_hash == old
     assert "did you mean 'timeoutMs'" in stack.log.read_text()
     result = offer(shipped + 'NEW = "yes"\n', "loaded")
     assert (result.stdout, result.operation_manifest_hash != old) == ("yes\n", True)

@@ -2,8 +2,10 @@
 
 import base64
 import hashlib
+import io
 import json
 import os
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,9 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hw_client.run import Run
+from hw_spec.config import SupervisorConfig
 from hw_spec.hashing import canonical_digest
 from hw_spec.limits import MIB
+from hw_supervisor import export, manifests
+from hw_supervisor.endings import Ending
 from hw_supervisor.store.index import Index, Stored, folders
+from hw_supervisor.workspace import Caps
 
 SUM = "import csv; print(sum(int(r['n']) for r in csv.DictReader(open('../input/d/in.csv'))), file=open('sum', 'w'))"
 
@@ -130,6 +136,19 @@ def test_a_tree_past_a_cap_has_a_named_reason_and_is_still_removed(python, sourc
     assert result.cleanup.complete
 
 
+@pytest.mark.parametrize(
+    ("count", "size", "reason"), [(4, 0, "workspace_too_many_files"), (2, 40_000, "workspace_output_limit")]
+)
+def test_the_daemon_counts_again_what_the_helper_hands_over(count, size, reason):
+    shipped = manifests.load(SupervisorConfig(mode="development")).manifest
+    limits = shipped.limits.model_copy(update={"workspace_output_max_bytes": 65536})
+    caps = Caps(limits, shipped.workspace.model_copy(update={"max_entries": 3}))
+    records = struct.pack("<cHQc", b"f", 1, size, b"n") * count + struct.pack("<cHQ", b".", 0, 0)
+    with pytest.raises(Ending) as passed:
+        list(export._bounded(io.BytesIO(records), "output", caps))
+    assert passed.value.reason == reason
+
+
 def test_passing_a_cap_kills_a_program_that_goes_on(python):
     source = "import time; open('f', 'w').write('x' * 70_000); open('../logs/why', 'w').close(); time.sleep(600)"
     result = python(source, limits={"workspaceOutputMaxBytes": 65536})
@@ -192,9 +211,9 @@ def test_a_full_store_keeps_what_it_had(own_stack):
     result = run.exec(["cp", "../input/a", "b"])
     assert (result.reason, result.outputs, listing(run)) == ("run_store_full", [], ["a"])
     assert len(list(stack.root.glob("stores/*/*/files/blobs/*"))) == 1
-    source = "import time; open('c', 'w').write('x' * 6000); time.sleep(60)"
-    late = run.exec(["python3", "-c", source], limits={"timeoutMs": 2000})
-    assert (late.reason, "were not kept" in late.message) == ("timeout", True)
+    source = "open('c', 'w').write('x' * 6000); [print('x' * 10**6) for _ in range(400)]"
+    late = run.exec(["python3", "-c", source])
+    assert (late.reason, "were not kept" in late.message) == ("stdio_flood", True)
 
 
 def test_an_expired_store_is_removed_and_is_lost_not_empty(own_stack, eventually):

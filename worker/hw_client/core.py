@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hw_client import settings
 from hw_client.errors import IdsTaken, LedgerError, WorkerError
 from hw_client.exchanges import PATIENCE_SECONDS, Exchange, Sending
-from hw_client.link import SMALL_ANSWER_BYTES, Answer, Call, Link
+from hw_client.link import SMALL_ANSWER_BYTES, Answer, Call, Link, Tally
 from hw_client.waiting import Waiter
 from hw_spec.dispatch import Dispatch, OperationIds
 from hw_spec.errors import InputError, refuse
@@ -85,12 +85,12 @@ class Core:
                     await self._abandon(dispatch)
             finally:
                 if ledger and (is_sent or not isinstance(error, LedgerError)):
-                    await self.waiter.call(_record, ledger, dispatch_hash, result, error)
+                    await self.waiter.call(_record, ledger, dispatch_hash, sending.tally, result, error)
             if isinstance(error, WorkerError):
                 raise _with_dispatch(error, dispatch, result) from None
             raise
         if ledger:
-            await self.waiter.call(_record, ledger, dispatch_hash, result, None)
+            await self.waiter.call(_record, ledger, dispatch_hash, sending.tally, result, None)
         return result
 
     async def cancel(self, org_id: str, run_id: str, op_id: str) -> bool:
@@ -186,9 +186,11 @@ def _with_dispatch(error: WorkerError, dispatch: Dispatch, result: Result | None
     return error
 
 
-def _record(ledger: "Ledger", dispatch_hash: str, result: Result | None, error: BaseException | None) -> None:
+def _record(
+    ledger: "Ledger", dispatch_hash: str, tally: Tally, result: Result | None, error: BaseException | None
+) -> None:
     try:
-        _record_outcome(ledger, dispatch_hash, result, error)
+        _record_outcome(ledger, dispatch_hash, tally, result, error)
     except LedgerError as failure:
         if error is None:
             failure.result = result
@@ -197,11 +199,13 @@ def _record(ledger: "Ledger", dispatch_hash: str, result: Result | None, error: 
         error.add_note(f"Its row is still pending. {failure}")
 
 
-def _record_outcome(ledger: "Ledger", dispatch_hash: str, result: Result | None, error: BaseException | None) -> None:
+def _record_outcome(
+    ledger: "Ledger", dispatch_hash: str, tally: Tally, result: Result | None, error: BaseException | None
+) -> None:
     if isinstance(error, EvidenceRejected):
         ledger.record_rejection(dispatch_hash, error.violations)
     elif result:
-        ledger.record_result(dispatch_hash, result)
+        ledger.record_result(dispatch_hash, result, may_have_run_before=tally.requests - tally.refusals > 1)
     elif not isinstance(error, WorkerError):
         ledger.record_no_result(dispatch_hash, "cancelled", "abandoned")
     elif error.problem:

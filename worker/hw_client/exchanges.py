@@ -5,12 +5,12 @@ import contextlib
 import hashlib
 import inspect
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO
 
 from hw_client.connection import Broken, Parts
 from hw_client.files import BLOCK_BYTES, Source
-from hw_client.link import Answer, Call, Link, Refused, Upload
+from hw_client.link import Answer, Call, Link, Refused, Tally, Upload
 from hw_client.live import STREAMS, Events, Transcript, UnverifiedOutput
 from hw_client.waiting import Waiter
 from hw_client.written import Expected, Written
@@ -43,6 +43,10 @@ class Sending:
     body: bytes
     retry_seconds: float
     answer_max_bytes: int
+    tally: Tally = field(default_factory=Tally)
+
+    async def deliver(self, call: Call, read: Callable[[Answer], Awaitable[bytes]]) -> bytes:
+        return await self.link.call(call, read, self.retry_seconds, self.tally)
 
     def seconds(self, transfer_bytes: int = 0) -> float:
         timeout_ms = (self.dispatch.limits and self.dispatch.limits.timeout_ms) or _DEFAULT_TIMEOUT_MS
@@ -58,7 +62,7 @@ class Exchange:
     async def send(self, sending: Sending) -> bytes:
         """The result, not yet verified."""
         call = Call(OPS_ROUTE, sending.seconds(), sending.dispatch, sending.body)
-        return await sending.link.call(call, sending.whole, sending.retry_seconds)
+        return await sending.deliver(call, sending.whole)
 
     async def conclude(self, sending: Sending, result: Result) -> None:
         """Holds whatever travels beside the result to what was signed. Raises EvidenceRejected."""
@@ -80,7 +84,7 @@ class Live(Exchange):
             return await self._listen(answer, Events(sending.answer_max_bytes, in_all))
 
         call = Call(OPS_ROUTE, sending.seconds(), sending.dispatch, sending.body, {"Accept": EVENT_STREAM})
-        return await sending.link.call(call, read, sending.retry_seconds)
+        return await sending.deliver(call, read)
 
     async def conclude(self, sending: Sending, result: Result) -> None:
         for piece in self._transcript.rest(result):
@@ -123,7 +127,7 @@ class Uploading(Exchange):
 
         size, headers = self._source.size, {DISPATCH_HEADER: encode_base64(sending.body)}
         call = Call(UPLOAD_ROUTE, sending.seconds(size), sending.dispatch, Upload(size, rewind), headers)
-        return await sending.link.call(call, sending.whole, sending.retry_seconds)
+        return await sending.deliver(call, sending.whole)
 
 
 class Learning(Exchange):

@@ -74,13 +74,14 @@ def _stated_size(file: IO[bytes]) -> int:
 
 @contextlib.contextmanager
 def replacing(path: Location, dir_fd: int | None = None) -> Iterator[IO[bytes]]:
-    """A file that takes the name only if the block ends well, so that no file is ever half written."""
+    """A file that takes the name only if the block ends well, so that none is half written. A private one stays so."""
+    mode = 0o666
     with contextlib.suppress(FileNotFoundError):
-        if not stat.S_ISREG(os.stat(path, dir_fd=dir_fd).st_mode):
+        if not stat.S_ISREG(mode := os.stat(path, dir_fd=dir_fd).st_mode):
             raise refuse("", "is not a regular file, so it is not replaced; name a file", os.fspath(path))
     draft = Path(path).parent / f".hw-{secrets.token_hex(8)}"
     try:
-        fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=dir_fd)
+        fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o666, dir_fd=dir_fd)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     try:

@@ -80,7 +80,7 @@ class Refused(Exception):
 
 
 @dataclass
-class _Tally:
+class Tally:
     requests: int = 0
     #: With a 4xx. After any other end of a request, its operation may have run.
     refusals: int = 0
@@ -94,10 +94,12 @@ class Link:
         self.url, self._token, self._waiter = url, token, waiter
         self._pool = Pool(self._address, waiter)
 
-    async def call(self, call: Call, read: Callable[[Answer], Awaitable[T]], retry_seconds: float = 0) -> T:
+    async def call(
+        self, call: Call, read: Callable[[Answer], Awaitable[T]], retry_seconds: float = 0, tally: Tally | None = None
+    ) -> T:
         """What `read` makes of the answer. It is called anew for each attempt."""
         retries, deadline = retry.Retries(retry_seconds), time.monotonic() + call.seconds + retry_seconds
-        tally = _Tally()
+        tally = tally or Tally()
         while True:
             began = time.monotonic()
             try:
@@ -120,7 +122,7 @@ class Link:
     def close(self) -> None:
         self._pool.close()
 
-    async def _attempt(self, call: Call, read: Callable[[Answer], Awaitable[T]], deadline: float, tally: _Tally) -> T:
+    async def _attempt(self, call: Call, read: Callable[[Answer], Awaitable[T]], deadline: float, tally: Tally) -> T:
         connection, response = await self._begin(call, deadline, tally)
         try:
             headers = {name.decode(): value.decode("latin-1") for name, value in response.headers}
@@ -134,7 +136,7 @@ class Link:
         finally:
             self._pool.release(connection)
 
-    async def _begin(self, call: Call, deadline: float, tally: _Tally) -> tuple[Connection, h11.Response]:
+    async def _begin(self, call: Call, deadline: float, tally: Tally) -> tuple[Connection, h11.Response]:
         if connection := self._pool.idle():
             tally.requests += 1
             # The worker may have been closing it just as it was taken, which is no failure of the worker's.

@@ -3,18 +3,22 @@
 import asyncio
 import base64
 import contextlib
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import web
 
 from hw_spec.limits import MIB
-from hw_spec.service import EVENT_STREAM, Interim, Problem
+from hw_spec.reasons import NOT_KEPT
+from hw_spec.service import EVENT_STREAM, UNPLACED_HEADER, Interim, Problem
 from hw_worker.supervisor_link import Line, SupervisorUnavailable
 
 JSON, _PROBLEM = "application/json", "application/problem+json"
 _NOSNIFF = {"X-Content-Type-Options": "nosniff"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _EVENTS: dict[int, bytes] = {Interim.STDOUT: b"stdout", Interim.STDERR: b"stderr", 200: b"result"}
+#: The supervisor writes the three ids, the mode and the status before the reason.
+_UNPLACED = re.compile(rb'\{"schemaVersion":1,(?:"\w+":"[^"]*",){5}"reason":"(?:%b)"' % "|".join(NOT_KEPT).encode())
 _KEEP_ALIVE_SECONDS = 15
 _CHUNK_BYTES = 1 << 18
 
@@ -27,8 +31,12 @@ class Rejection(Exception):
 
 def whole(status: int, body: bytes, content_type: str | None = None) -> web.Response:
     content_type = content_type or (JSON if status == 200 else _PROBLEM)
-    headers = {"Content-Type": content_type, **_NOSNIFF, **_HEADERS.get(status, {})}
+    headers = {"Content-Type": content_type, **_NOSNIFF, **_HEADERS.get(status, {}), **_placing(body)}
     return web.Response(status=status, body=body, headers=headers)
+
+
+def _placing(result: bytes) -> dict[str, str]:
+    return {UNPLACED_HEADER: "1"} if _UNPLACED.match(result) else {}
 
 
 def unavailable(error: SupervisorUnavailable) -> Problem:
@@ -118,6 +126,8 @@ async def events(request: web.BaseRequest, line: Line, seconds: int) -> web.Stre
                     code, body = 503, unavailable(error).to_json()
                 if code > 200 and not response.prepared:
                     return whole(code, body)
+                if code == 200 and not response.prepared:
+                    response.headers.update(_placing(body))
                 if code < 200:
                     body, message = b'{"base64":"%b"}' % base64.b64encode(body), asyncio.ensure_future(line.receive())
                 text = b"event: %b\ndata: %b\n\n" % (_EVENTS.get(code, b"problem"), body)

@@ -1,6 +1,9 @@
 """Cuts off connections that are slow to ask, slow to listen, idle, or too many."""
 
 import asyncio
+import contextlib
+import socket
+import ssl
 import time
 from collections.abc import Callable
 from typing import Any, cast
@@ -8,6 +11,8 @@ from typing import Any, cast
 from hw_spec.config import WorkerConfig
 
 _SWEEP_SECONDS = 0.5
+#: Beside maxConnections, a quarter as many may be in their TLS handshake.
+_HANDSHAKE_SHARE = 4
 
 
 class Connection(asyncio.Protocol):
@@ -57,9 +62,34 @@ class Connections:
         self.config = config
         self._http = http
         self.open: dict[Connection, None] = {}  # oldest first
+        self._handshakes: dict[asyncio.Task[object], None] = {}
 
     def __call__(self) -> Connection:
         return Connection(self._http(), self)
+
+    async def accept_tls(self, listener: socket.socket, context: ssl.SSLContext) -> None:
+        """asyncio's own server shows a connection only after its handshake, and each costs 270 KiB from the start."""
+        loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        while True:
+            try:
+                peer, _ = await loop.sock_accept(listener)
+            except OSError:  # out of descriptors, or the peer has gone
+                await asyncio.sleep(0.05)
+                continue
+            self._handshakes[asyncio.create_task(self._shake_hands(peer, context))] = None
+            await asyncio.sleep(0)
+            if len(self._handshakes) > self.config.max_connections // _HANDSHAKE_SHARE + 1:
+                del self._handshakes[oldest := next(iter(self._handshakes))]
+                oldest.cancel()
+
+    async def _shake_hands(self, peer: socket.socket, context: ssl.SSLContext) -> None:
+        loop, seconds = asyncio.get_running_loop(), self.config.request_seconds
+        try:
+            with contextlib.suppress(OSError):
+                await loop.connect_accepted_socket(self, peer, ssl=context, ssl_handshake_timeout=seconds)
+        finally:
+            self._handshakes.pop(cast(asyncio.Task[object], asyncio.current_task()), None)
 
     def add(self, new: Connection) -> None:
         """The oldest that has no request under way makes room, so idle ones cannot lock others out."""
@@ -71,8 +101,10 @@ class Connections:
         del self.open[connection]
         connection.transport.abort()
 
-    def have_unsent_answers(self) -> bool:
-        return any(connection.transport.get_write_buffer_size() for connection in self.open)
+    def close(self) -> None:
+        """Each leaves `open` once its last answer has been sent."""
+        for connection in self.open:
+            connection.transport.close()
 
     async def sweep(self) -> None:
         while True:

@@ -43,8 +43,8 @@ class Routes:
     def __init__(self, config: Config, tokens: Tokens) -> None:
         self.tokens = tokens
         self.draining = False
-        #: Each request that holds a token and has not been answered, with its operation if that may be running.
-        self.in_flight: dict[int, OperationKey | None] = {}
+        #: Each request that holds a token and has not been answered, with how to cancel its operation, if it has one.
+        self.in_flight: dict[int, tuple[int, OperationKey] | None] = {}
         self._config = config.worker
         self._link = Link(config.socket)
         # Lines of their own, so that these seldom wait for a new one to be let in.
@@ -126,8 +126,9 @@ class Routes:
         return ids
 
     def _starting(self, request: web.BaseRequest, dispatch: Dispatch, verb: Verb) -> int:
-        self.in_flight[id(request)] = dispatch.key
-        return verb | KNOWN_ONLY * self.draining
+        flag = KNOWN_ONLY * self.draining
+        self.in_flight[id(request)] = Verb.CANCEL | flag, dispatch.key
+        return verb | flag
 
     async def _dispatch(self, request: web.BaseRequest) -> web.StreamResponse:
         body = await self._body(request)
@@ -163,11 +164,19 @@ class Routes:
         self._check(request, OperationIds, body := await self._body(request))
         return whole(*await self._control.ask(Verb.CANCEL, body))
 
+    async def begin_drain(self) -> None:
+        self.draining = True
+        with contextlib.suppress(SupervisorUnavailable, TimeoutError):
+            async with asyncio.timeout(_HEALTH_SECONDS):
+                await self._control.ask(Verb.DISMISS_QUEUE)
+
     async def cancel_the_rest(self) -> None:
         """Their callers are still connected, and get the results."""
-        keys = {key for key in self.in_flight.values() if key}
-        bodies = [OperationIds(org_id=key.org, run_id=key.run, op_id=key.op).to_json() for key in keys]
-        await asyncio.gather(*(self._control.ask(Verb.CANCEL, body) for body in bodies), return_exceptions=True)
+        cancels = [
+            self._control.ask(verb, OperationIds(org_id=key.org, run_id=key.run, op_id=key.op).to_json())
+            for verb, key in set(filter(None, self.in_flight.values()))
+        ]
+        await asyncio.gather(*cancels, return_exceptions=True)
 
     async def _health(self, request: web.BaseRequest) -> web.Response:
         status, body = 503, b""

@@ -102,11 +102,11 @@ async def serve(config: Config, listen_fd: int | None = None, stop_with_stdin: b
     connections = Connections(settings, http)
     with _listen(settings) if listen_fd is None else socket.socket(fileno=listen_fd) as listener:
         _give_up_root(settings)
-        handshake = settings.request_seconds if certificate else None
-        await loop.create_server(
-            connections, sock=listener, backlog=1024, ssl=certificate, ssl_handshake_timeout=handshake
-        )
-        sweeping = asyncio.create_task(connections.sweep())
+        chores = [asyncio.create_task(connections.sweep())]
+        if certificate:
+            chores.append(asyncio.create_task(connections.accept_tls(listener, certificate)))
+        else:
+            await loop.create_server(connections, sock=listener, backlog=1024)
         host, port = listener.getsockname()[:2]
         if not certificate and not ipaddress.ip_address(host).is_loopback:
             keys = "worker.tlsCertificate and worker.tlsKey"
@@ -116,13 +116,18 @@ async def serve(config: Config, listen_fd: int | None = None, stop_with_stdin: b
         _notify_systemd("READY=1")
         await stop.wait()
         _notify_systemd("STOPPING=1")
-        routes.draining = True
         log.info("draining")
+        await routes.begin_drain()
         await _until(lambda: hurry.is_set() or not routes.in_flight, config.supervisor.drain_seconds)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(routes.cancel_the_rest(), _CANCEL_SECONDS)
-        await _until(lambda: not (routes.in_flight or connections.have_unsent_answers()), _LAST_ANSWERS_SECONDS)
-        sweeping.cancel()
+        await _until(lambda: not routes.in_flight, _LAST_ANSWERS_SECONDS)
+        last = set(connections.open)
+        connections.close()
+        await _until(lambda: last.isdisjoint(connections.open), _LAST_ANSWERS_SECONDS)
+        for chore in chores:
+            chore.cancel()
+        await asyncio.wait(chores)
 
 
 def _notify_systemd(state: str) -> None:

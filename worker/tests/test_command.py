@@ -156,7 +156,7 @@ def test_up_prints_a_policy_reloads_on_sighup_and_drains_on_sigterm(command, ope
             manifest.write_text(manifest.read_text().replace('"true",', '"true", "dd",'))
             process.send_signal(signal.SIGHUP)
             eventually(lambda: run.exec(["dd", "--version"]).status == "ok")
-            running = pool.submit(run.exec, ["python3", "-c", "import time; time.sleep(1)", mark])
+            running = pool.submit(run.exec, ["python3", "-c", "import time; time.sleep(3)", mark])
             eventually(lambda: processes_with(mark))
         finally:
             process.terminate()

@@ -9,6 +9,7 @@ import os
 import secrets
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -138,6 +139,54 @@ def test_a_refusal_after_an_attempt_that_may_have_run_is_a_failure(relay, ledger
     with pytest.raises(WorkerError, match="429"):
         relay.client(busy, ledger=ledger).dispatch(error.value.dispatch)
     assert outcomes(ledger) == [("blocked", "http_429"), ("failed", "http_429"), ("failed", "http_429")]
+
+
+def test_a_denial_does_not_hide_an_earlier_attempt_that_got_no_answer(relay, ledger):
+    def lost(client):
+        return client.run("o").prepare("exec_argv", {"argv": ["true"]}, storeId="elsewhere")
+
+    client = relay.client(relay.refuse(429), ledger=ledger, retry_seconds=30)
+    client.dispatch(lost(client))
+    relay.script.append(relay.refuse(502))
+    client.dispatch(lost(client))
+    client = relay.client(relay.refuse(502), ledger=ledger)
+    with pytest.raises(WorkerError, match="502") as error:
+        client.dispatch(lost(client))
+    for _ in range(2):
+        client.dispatch(error.value.dispatch)
+    assert outcomes(ledger) == [("blocked", "run_store_lost")] * 3
+    assert [row.may_have_run_before for row in ledger.rows()] == [False, True, True]
+
+
+def test_a_full_disk_gives_way_to_the_result_of_a_later_attempt(own_stack, ledger):
+    stack = own_stack(storesMaxBytes=1 << 20, orgSharePercent=100)
+    stack.connect()
+    client = Client.for_development(stack.url, stack.token, ledger=ledger)
+    hog = client.run("o")
+    hog.write("f", bytes(1_000_000))
+    assert any(hog.exec(["true"]).reason == "host_disk_full" for _ in range(100))
+    dispatch = client.run("o").prepare("exec_argv", {"argv": ["true"]})
+    assert client.dispatch(dispatch).reason == "host_disk_full"
+    hog.close()
+    assert client.dispatch(dispatch).status == "ok"
+    assert outcomes(ledger)[-2] == ("succeeded", None)
+
+
+def test_a_damaged_time_fails_its_own_row_alone_also_in_a_read_only_copy(relay, tmp_path):
+    with Ledger(file := tmp_path / "ledger") as ledger:
+        run = relay.client(ledger=ledger).run("o")
+        for _ in range(3):
+            run.exec(["true"])
+    with contextlib.closing(sqlite3.connect(file)) as editor, editor:
+        editor.execute("UPDATE sandbox_ledger SET settled_at = 'yesterday' WHERE id = 1")
+        editor.execute("UPDATE sandbox_ledger SET dispatched_at = CAST(x'ff' AS TEXT) WHERE id = 2")
+    file.chmod(0o444)
+    tmp_path.chmod(0o555)  # which stops an ordinary user, and not root
+    with Ledger(file, create=False) as ledger:
+        rows = list(ledger.rows())
+    tmp_path.chmod(0o700)
+    assert [row.faults(relay.policy.trusted_keys) for row in rows] == [["one of its times is damaged"]] * 2 + [[]]
+    assert rows[0].to_wire()["settledAt"] == "yesterday"
 
 
 def test_a_row_without_a_receipt_may_have_only_a_known_outcome(relay, ledger, sql):
@@ -303,7 +352,7 @@ def test_a_change_to_any_signed_column_is_found(relay, ledger, sql):
     relay.client(ledger=ledger).run("o").exec(["false"])
     ((row,), keys) = ledger.rows(), relay.policy.trusted_keys
     unsigned = {"id", "op", "runtime", "specialist_id", "worker", "dispatched_at", "settled_at", "violations"}
-    unsigned |= {"standing", "stdout_bytes", "stderr_bytes", "output_count"}
+    unsigned |= {"standing", "may_have_run_before", "stdout_bytes", "stderr_bytes", "output_count"}
     changes = [(c.name, {"BIGINT": 777_777, "JSON": {}}.get(str(c.type), "succeeded")) for c in schema.LEDGER.columns]
     for name, value in [*changes, ("receipt", None), ("receipt", row.receipt | {"payload": "e30="})]:
         if name not in unsigned:

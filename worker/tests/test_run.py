@@ -121,6 +121,13 @@ def test_a_download_that_is_not_the_signed_file_replaces_nothing(relay, tmp_path
     assert [row.outcome for row in run.client.ledger.rows()] == ["succeeded", "unsandboxed"]
 
 
+def test_a_download_leaves_a_private_file_private(run, tmp_path):
+    run.write("f", b"secret")
+    (tmp_path / "f").touch(0o600)
+    run.download("f", tmp_path / "f")
+    assert ((tmp_path / "f").read_bytes(), (tmp_path / "f").stat().st_mode & 0o777) == (b"secret", 0o600)
+
+
 def test_a_download_never_replaces_what_is_not_a_file(relay, tmp_path):
     os.mkfifo(tmp_path / "fifo")
     with pytest.raises(InputError, match="not a regular file"):

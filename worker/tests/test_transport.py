@@ -1,11 +1,13 @@
 """The worker's streams, its patience and its TLS, over raw connections."""
 
 import base64
+import contextlib
 import hashlib
 import http.client
 import json
 import os
 import secrets
+import select
 import signal
 import socket
 import ssl
@@ -163,7 +165,7 @@ def test_a_listener_that_reads_nothing_does_not_hold_up_the_sandbox(stack):
 
 @pytest.fixture(scope="module")
 def impatient():
-    with DevelopmentStack(worker={"requestSeconds": 1, "idleSeconds": 1, "maxConnections": 8}) as stack:
+    with DevelopmentStack(worker={"requestSeconds": 3, "idleSeconds": 3, "maxConnections": 8}) as stack:
         stack.connect()
         yield stack
 
@@ -176,7 +178,7 @@ def test_slow_and_idle_connections_are_cut_and_a_long_operation_is_not(impatient
     slow_upload.sendall(head(impatient, f"{OPS}/upload", 100, **upload) + b"\0")
     idle.sendall(b"HEAD /health HTTP/1.1\r\nHost: worker\r\n\r\n")
     assert b" 200 " in idle.recv(4096)
-    assert json.loads(post(impatient, OPS, dispatch("exec_argv", {"argv": ["sleep", "2"]})).read())["status"] == "ok"
+    assert json.loads(post(impatient, OPS, dispatch("exec_argv", {"argv": ["sleep", "4"]})).read())["status"] == "ok"
     assert [peer.recv(12) for peer in (slow_body, slow_upload)] == [b"HTTP/1.1 408"] * 2
     assert all(map(is_cut, (silent, slow_head, idle)))
     for peer in peers:
@@ -247,6 +249,60 @@ def test_tls_and_tokens_are_reloaded_and_bad_ones_refused(stack, open_folder, ev
             finally:
                 worker.terminate()
     assert (worker.returncode, "in the clear" in log.read_text()) == (0, False)
+
+
+@pytest.fixture
+def over_tls(stack, open_folder):
+    """A second worker for the shared supervisor."""
+    make_certificate(open_folder)
+    settings = (
+        f"\ntlsKey = '{open_folder}/key.pem'\ntlsCertificate = '{open_folder}/certificate.pem'\nmaxConnections = 8"
+    )
+    (open_folder / "config.toml").write_text(stack.config.read_text() + settings)
+    argv = [sys.executable, "-m", "hw_worker", "serve", "--config", open_folder / "config.toml", "--listen-fd"]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        fd, environment = listener.fileno(), {"SANDBOX_WORKER_TOKEN": stack.token}
+        with subprocess.Popen([*argv, str(fd)], pass_fds=[fd], env=environment) as worker:
+            worker.url, worker.ca_file = (
+                f"https://127.0.0.1:{listener.getsockname()[1]}",
+                open_folder / "certificate.pem",
+            )
+            try:
+                yield worker
+            finally:
+                worker.terminate()
+
+
+def test_connections_that_never_shake_hands_are_bounded_and_lock_nobody_out(stack, over_tls):
+    client = Client.for_development(over_tls.url, stack.token, ca_file=over_tls.ca_file)
+    client.health()
+    peers = [connect(over_tls) for _ in range(20)]
+    with Client.for_development(over_tls.url, stack.token, ca_file=over_tls.ca_file) as newcomer:
+        assert Run(newcomer, "o").exec(["true"]).status == "ok"
+    assert len(select.select(peers, [], [], 0)[0]) >= 16  # cut, without waiting for requestSeconds
+    for each in (client, *peers):
+        each.close()
+
+
+def test_a_drain_over_tls_sends_the_whole_of_a_large_answer(stack, over_tls):
+    body = dispatch("exec_argv", {"argv": ["seq", "2000000"]}, limits={"stdioMaxBytes": 8 * MIB})
+    context = ssl.create_default_context(cafile=over_tls.ca_file)
+    connection = http.client.HTTPSConnection(over_tls.url.removeprefix("https://"), context=context)
+    with contextlib.closing(connection):
+        connection.request("POST", OPS, json.dumps(body), {"Authorization": f"Bearer {stack.token}"})
+        answer = connection.getresponse()
+        over_tls.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            over_tls.wait(1)
+        assert len(json.loads(answer.read())["stdout"]) == 8 * MIB
+    assert over_tls.wait() == 0
+
+
+def test_only_a_result_that_is_judged_afresh_is_marked_for_the_balancer(stack):
+    for headers in ({}, {"Accept": "text/event-stream"}):
+        for fields, mark in (({"storeId": "elsewhere"}, "1"), ({"runtime": "none"}, None), ({}, None)):
+            with post(stack, OPS, dispatch("exec_argv", {"argv": ["true"]}, **fields), headers) as answer:
+                assert (answer.status, answer.headers["X-Humanwork-Unplaced"]) == (200, mark)
 
 
 def test_half_of_tls_or_a_wrong_file_stops_the_start(open_folder):

@@ -61,9 +61,3 @@ def memory_mib(pid: int, kind: str = "Rss") -> float:
 
 def daemons_mib(stack: DevelopmentStack) -> float:
     return sum(memory_mib(process.pid) for process in stack.processes.values())
-
-
-def descendants(pid: int) -> list[int]:
-    lists = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
-    children = [int(word) for word in " ".join(lists).split()]
-    return children + [each for child in children for each in descendants(child)]

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from hw_client.stack import DevelopmentStack
 from hw_probes import sleepers
-from hw_probes.bench.caller import Caller, daemons_mib, descendants, memory_mib
+from hw_probes.bench.caller import Caller, daemons_mib, memory_mib
 from hw_probes.bench.timing import p99, report, take_turns
+from hw_probes.soak.census import descendants
 
 #: Each times itself, so that no launch counts. The second does nothing but make the cheapest calls that read and write.
 _PROGRAMS = {

@@ -16,7 +16,6 @@ from hw_probes.bench.others import BARE
 from hw_probes.bench.timing import Contender, medians, p99, report, take_turns
 
 OURS = "ours"
-_STEPS = ("admit", "queue", "hold", "bind", "run", "attest")
 _TARGETS = {OURS: "p50 0.75x, p99 2x", "ours, 5 files in the run": "p50 0.75x, p99 2x", "ours, pool off": "p50 2x"}
 _CLIENTS = 4
 
@@ -34,7 +33,8 @@ def _steps(name: str, before: dict[str, float], after: dict[str, float]) -> None
         series = f'hw_step_seconds_{part}{{step="{step}"}}'
         return after[series] - before[series]
 
-    means = (f"{step} {grown('sum', step) / grown('count', step) * 1000:.2f}" for step in _STEPS)
+    steps = [series.split('"')[1] for series in after if series.startswith("hw_step_seconds_sum")]
+    means = (f"{step} {grown('sum', step) / grown('count', step) * 1000:.2f}" for step in steps)
     report(f"mean ms in each step, {name}", ", ".join(means))
 
 

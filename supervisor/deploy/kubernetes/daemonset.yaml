@@ -33,6 +33,8 @@ data:
     tokenFile = "/secrets/tokens"
     tlsCertificate = "/secrets/tls.crt"
     tlsKey = "/secrets/tls.key"
+    # With TLS each takes 270 KiB of the worker's memory.
+    maxConnections = 1024
 ---
 apiVersion: apps/v1
 kind: DaemonSet

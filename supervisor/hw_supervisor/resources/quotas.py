@@ -21,7 +21,7 @@ from hw_spec.reasons import Reason
 from hw_supervisor import linux
 from hw_supervisor.endings import Ending
 from hw_supervisor.host.findings import ENFORCING, Finding
-from hw_supervisor.plan import BLOCK_BYTES, CAP_MARGIN_BYTES, whole_blocks
+from hw_supervisor.plan import CAP_MARGIN_BYTES, whole_blocks
 from hw_supervisor.resources import Applied
 from hw_supervisor.resources.slots import Slot
 from hw_supervisor.workspace import TOO_LARGE, TOO_MANY, TREES, Caps, Tree
@@ -107,7 +107,7 @@ def _join_project(fd: int, project: int) -> None:
     try:
         # XFS allocates ahead of a growing file and charges that to the quota, which would put an
         # honest program over its cap. An extent size hint turns that off. ext4 knows neither.
-        hinted = _FSXATTR.pack(flags | _PROJINHERIT | _EXTSZINHERIT, BLOCK_BYTES, 0, project, cow)
+        hinted = _FSXATTR.pack(flags | _PROJINHERIT | _EXTSZINHERIT, linux.BLOCK_BYTES, 0, project, cow)
         fcntl.ioctl(fd, _FS_IOC_FSSETXATTR, hinted)
     except OSError as error:
         if error.errno != errno.EOPNOTSUPP:
@@ -165,7 +165,7 @@ class Quotas:
                     return  # made in development mode: its files could not be linked across projects
                 project = self._claim(fd, self._store_ids)
         inodes = 2 * policy.max_entries + _INODE_MARGIN
-        size = 2 * policy.max_bytes + inodes * BLOCK_BYTES
+        size = 2 * policy.max_bytes + inodes * linux.BLOCK_BYTES
         self.write(project, Quota(hard_kib=size // 1024, hard_inodes=inodes))
 
     def sweep(self, after_crash: bool) -> None:

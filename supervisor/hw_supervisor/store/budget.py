@@ -8,8 +8,7 @@ from pathlib import Path
 from hw_spec.limits import MIB
 from hw_spec.reasons import Reason
 from hw_supervisor.endings import Ending
-
-BLOCK_BYTES = 4096
+from hw_supervisor.linux import BLOCK_BYTES
 
 
 def blocks(size: int) -> int:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hw_spec.hashing import digest
-from hw_supervisor.store.budget import BLOCK_BYTES, blocks
+from hw_supervisor.linux import BLOCK_BYTES
+from hw_supervisor.store.budget import blocks
 
 VERSION = 1
 

@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 from hw_spec.dispatch import OperationKey
 from hw_spec.limits import KIB
 from hw_supervisor import linux
-from hw_supervisor.store.budget import BLOCK_BYTES, Budget, blocks
+from hw_supervisor.store.budget import Budget, blocks
 
 _VERSION = b"1"
 BARRED = "barred"
@@ -24,7 +24,7 @@ _HEAD_MAX_BYTES = 128
 _SMALL_BYTES = 16 * KIB
 _RUNS_COUNTED = 4096
 #: The run's folder and its `ops`.
-_FOLDERS_BYTES = 2 * BLOCK_BYTES
+_FOLDERS_BYTES = 2 * linux.BLOCK_BYTES
 
 
 class Outcome(NamedTuple):

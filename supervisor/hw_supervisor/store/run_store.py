@@ -142,8 +142,9 @@ class RunStore:
                 raise
             return self.index, view
 
-    def take_back(self, view: View) -> None:
-        """Keeps one view for the next operation. Any other stays in its slot, and goes with it."""
+    def take_back(self, view: View, place: Path) -> None:
+        """Keeps one view for the next operation. Any other stays at `place`, where its slot took it, and goes too."""
+        view.path = place
         with self._mutex, contextlib.suppress(OSError):
             if self._idle is None and not self.index.closed:
                 view.move(self._views / secrets.token_hex(8))

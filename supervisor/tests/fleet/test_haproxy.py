@@ -130,6 +130,17 @@ def test_runs_stay_put_when_workers_join_and_leave_and_over_a_reload(fleet, work
     assert all(map(is_whole, runs))
 
 
+def test_a_balancer_that_started_while_a_worker_was_away_does_not_tie_its_runs_elsewhere(fleet, workers, eventually):
+    balancer = fleet()
+    (run,) = runs_on(balancer, workers[:1])[workers[0]]
+    balancer.ask("clear table workers")
+    balancer.ask("set server workers/worker-1 state maint")
+    assert run.exec(["true"]).reason == "run_store_lost"
+    balancer.ask("set server workers/worker-1 state ready")
+    eventually(lambda: balancer.checks()["worker-1"] == "UP")
+    assert is_whole(run)
+
+
 def test_a_worker_that_drains_and_restarts_under_load_loses_no_operation(fleet, workers, eventually, processes_with):
     balancer, drained, stop = fleet(HW_WAIT_SECONDS="60"), workers[0], threading.Event()
     runs = runs_on(balancer, workers)

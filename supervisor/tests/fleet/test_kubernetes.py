@@ -4,11 +4,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from hw_probes import node_smoke
+from hw_probes.contracts import CONTRACTS
 from hw_spec.config import Config
-from hw_spec.service import HEALTH_ROUTE
+from hw_spec.service import HEALTH_ROUTE, Health
 
 
 @pytest.fixture
@@ -71,3 +74,17 @@ def test_the_smoke_refuses_a_worker_that_enforces_less(stack):
     variables = {"SANDBOX_WORKER_URL": stack.url, "SANDBOX_WORKER_TOKEN": stack.token}
     done = subprocess.run([sys.executable, "-m", "hw_probes.node_smoke"], env=variables, capture_output=True, text=True)
     assert (done.returncode, "not ready in qualification mode" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("outcome", ["contained", "escaped", "broken", "skipped"])
+def test_the_smoke_objects_to_any_probe_that_is_not_contained(monkeypatch, outcome):
+    def probe(contract, target):
+        return SimpleNamespace(
+            id=contract.id, observed="", outcome=outcome if contract is CONTRACTS[0] else "contained"
+        )
+
+    monkeypatch.setattr(node_smoke.battery, "probe", probe)
+    monkeypatch.setattr(node_smoke, "Supervised", lambda client: None)
+    worker = SimpleNamespace(health=lambda: Health(ready=True, mode="qualification", cutover="NO_GO", blockers=[]))
+    expected = [] if outcome == "contained" else [[outcome, CONTRACTS[0].id]]
+    assert [objection.split() for objection in node_smoke.objections(worker)] == expected

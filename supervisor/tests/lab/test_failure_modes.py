@@ -42,6 +42,17 @@ def test_quotas_that_are_switched_off_under_a_running_supervisor_are_noticed(rig
     eventually(lambda: not rig.waiting())
 
 
+def test_a_sandbox_that_has_left_its_cgroup_is_not_released(rig, eventually):
+    rig.prepare().serve(pool_size=1)
+    eventually(rig.waiting)
+    (cgroup,) = rig.cgroup.glob("op-*")
+    (elsewhere := rig.cgroup.with_name("elsewhere")).mkdir()
+    for pid in (cgroup / "cgroup.procs").read_text().split():
+        (elsewhere / "cgroup.procs").write_text(pid)
+    result = rig.run().exec(["echo", "ran"])
+    assert (result.reason, result.stdout, "not in its cgroup" in result.message) == ("launch_failed", "", True)
+
+
 def test_bwrap_that_is_swapped_removed_or_writable_is_a_blocker(rig, eventually):
     bwrap = Path(shutil.copy("/usr/bin/bwrap", rig.prepare().place))
     rig.serve(bwrap_path=str(bwrap), bwrap_hash="sha256:" + rig.sh(f"sha256sum {bwrap}")[:64])

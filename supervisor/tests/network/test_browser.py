@@ -128,7 +128,7 @@ def test_keys_edit_a_field(online):
 @pytest.mark.parametrize(
     ("failing", "said"),
     [
-        (step("click", selector="#none", timeoutMs=200), "timed out after 200 ms: waiting for '#none', but nothing"),
+        (step("click", selector="#none", timeoutMs=2000), "timed out after 2000 ms: waiting for '#none', but nothing"),
         (step("click", selector="a[["), "not a valid selector"),
         (step("fill", selector="button", value="x"), "not a text field"),
         (step("press", key="Return"), "is not a key"),

@@ -56,14 +56,18 @@ class Ledger:
         with self._database.transaction() as connection:
             if connection.execute(self._insert, values | _PENDING).all():
                 return False
-            before = connection.scalar(sa.select(LEDGER.c.outcome).filter_by(dispatch_hash=dispatch_hash))
+            may_have_run = LEDGER.c.may_have_run_before | (LEDGER.c.outcome != "blocked")
+            noting = _THE_ROW.values(may_have_run_before=may_have_run).returning(LEDGER.c.may_have_run_before)
+            before = connection.execute(noting, {"hash": dispatch_hash}).scalar_one()
             # It is being sent again, and may run this time.
             connection.execute(_UP_TO_STANDING, _PENDING | {"hash": dispatch_hash, "up_to": Standing.NOT_FINAL})
-            return bool(before != "blocked")
+            return bool(before)
 
-    def record_result(self, dispatch_hash: str, result: Result) -> None:
+    def record_result(self, dispatch_hash: str, result: Result, may_have_run_before: bool = False) -> None:
         """`result` has been verified."""
         with self._database.transaction() as connection:
+            if may_have_run_before:
+                connection.execute(_THE_ROW, {"hash": dispatch_hash, "may_have_run_before": True})
             _settle(connection, dispatch_hash, rows.of_result(result))
 
     def record_rejection(self, dispatch_hash: str, violations: Iterable[Violation]) -> None:
@@ -123,9 +127,4 @@ def _settle(connection: sa.Connection, dispatch_hash: str, values: dict[str, Any
 
 
 def _row(stored: Mapping[Any, Any]) -> Row:
-    values = {name: value for name, value in stored.items() if name != "standing"}
-    for name in ("dispatched_at", "settled_at"):
-        # SQLite keeps no time zone.
-        if values[name] and not values[name].tzinfo:
-            values[name] = values[name].replace(tzinfo=UTC)
-    return Row(**values)
+    return Row(**{name: value for name, value in stored.items() if name != "standing"})

@@ -110,7 +110,11 @@ def _json_or_text(text: str | bytes) -> Any:
 
 
 def _connect_sqlite(file: Path) -> sqlite3.Connection:
-    connection = sqlite3.connect(f"{file.as_uri()}?mode=rw", _BUSY_SECONDS, check_same_thread=False, uri=True)
+    # Even a reader makes side files. One who cannot can still read a ledger that no writer has open.
+    is_archive = not os.access(file.parent, os.W_OK) and not os.path.exists(f"{file}-wal")
+    uri = f"{file.as_uri()}?mode={'ro&immutable=1' if is_archive else 'rw'}"
+    connection = sqlite3.connect(uri, _BUSY_SECONDS, check_same_thread=False, uri=True)
+    connection.text_factory = lambda text: text.decode(errors="replace")
     connection.execute("PRAGMA synchronous = FULL")
     return connection
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic.alias_generators import to_camel
 
-from hw_spec.reasons import Reason
+from hw_spec.reasons import NOT_KEPT, Reason
 from hw_spec.result import Result
 from hw_spec.verifier import EvidenceRejected, Violation, audit
 
@@ -43,7 +43,7 @@ _COPIED = (
 )
 _IDENTITY = ("org_id", "run_id", "op_id", "dispatch_hash")
 #: The worker does not keep these results, or they only say that it no longer has the real one.
-_NOT_FINAL = (Reason.HOST_NOT_READY, Reason.RUN_STORE_LOST, Reason.SPECIALIST_MISMATCH, Reason.RESULT_EXPIRED)
+_NOT_FINAL = (*NOT_KEPT, Reason.RESULT_EXPIRED)
 _FIELD_NAMES = frozenset(map(to_camel, Result.model_fields))
 _VIOLATIONS_KEPT = 100
 
@@ -75,6 +75,7 @@ class Row:
     outcome: Outcome
     settled_at: datetime | None
     violations: list[dict[str, str]] | None
+    may_have_run_before: bool
     status: str | None
     reason: str | None
     exit_code: int | None
@@ -103,13 +104,15 @@ class Row:
 
     def to_wire(self) -> dict[str, Any]:
         values = asdict(self)
-        if self.settled_at and isinstance(self.cleanup_retry_seconds, int):
+        if isinstance(self.settled_at, datetime) and isinstance(self.cleanup_retry_seconds, int):
             with contextlib.suppress(OverflowError):  # in a row that was tampered with
                 values["cleanup_retry_until"] = self.settled_at + timedelta(seconds=self.cleanup_retry_seconds)
         return {to_camel(name): _stamp(each) if isinstance(each, datetime) else each for name, each in values.items()}
 
     def faults(self, trusted_keys: Sequence[str]) -> list[str]:
         """Why the row is not what a trusted supervisor signed. A row without a receipt may claim no result."""
+        if not isinstance(self.dispatched_at, datetime) or not isinstance(self.settled_at, datetime | None):
+            return ["one of its times is damaged"]
         if self.receipt is None:
             claims = [
                 name for name in (*_COPIED, "cleanup_state") if name != "reason" and getattr(self, name) is not None
@@ -143,7 +146,7 @@ def _signed_columns(signed: Mapping[str, Any]) -> dict[str, Any]:
 def of_result(result: Result) -> dict[str, Any]:
     signed = result.model_dump(mode="json", include={*_COPIED, "cleanup_retry", "receipt"})
     return _signed_columns(signed) | {
-        "standing": Standing.NOT_FINAL if result.reason in _NOT_FINAL else Standing.FINAL,
+        "standing": Standing.NOT_FINAL if result.reason in _NOT_FINAL and not result.limits else Standing.FINAL,
         "stdout_bytes": len(result.stdout_bytes),
         "stderr_bytes": len(result.stderr_bytes),
         "output_count": len(result.outputs),

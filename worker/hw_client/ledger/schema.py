@@ -1,13 +1,31 @@
 """The ledger's table, and the migrations that lead to it."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
 
 from hw_client.errors import LedgerError
 
+
+class _TimeAsText(sa.TypeDecorator[Any]):
+    """UTC. SQLite takes any text, and a damaged time must fail its own row's audit alone."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> str | None:
+        return value.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S.%f") if value else None
+
+    def process_result_value(self, value: Any, dialect: sa.Dialect) -> Any:
+        try:
+            return datetime.fromisoformat(value).replace(tzinfo=UTC)
+        except (ValueError, TypeError):
+            return value
+
+
 _JSON = sa.JSON(none_as_null=True)
-_TIME = sa.DateTime(timezone=True)
+_TIME = sa.DateTime(timezone=True).with_variant(_TimeAsText(), "sqlite")
 
 #: Each entry's statements bring the database to the next version. Add entries; never edit one that was released.
 MIGRATIONS: list[tuple[str, ...]] = [
@@ -16,6 +34,7 @@ MIGRATIONS: list[tuple[str, ...]] = [
             id {serial}, org_id TEXT NOT NULL, run_id TEXT NOT NULL, op_id TEXT NOT NULL,
             dispatch_hash TEXT NOT NULL UNIQUE, op TEXT NOT NULL, runtime TEXT, specialist_id TEXT,
             worker TEXT NOT NULL, dispatched_at {time} NOT NULL, violations {json},
+            may_have_run_before BOOLEAN NOT NULL DEFAULT FALSE,
             outcome TEXT NOT NULL, standing BIGINT NOT NULL, settled_at {time}, status TEXT, reason TEXT,
             exit_code BIGINT, signal BIGINT, duration_ms BIGINT,
             stdout_bytes BIGINT, stderr_bytes BIGINT, output_count BIGINT,
@@ -55,6 +74,7 @@ LEDGER = sa.Table(
     *_columns(sa.Text(), "org_id run_id op_id dispatch_hash op runtime specialist_id worker"),
     *_columns(_TIME, "dispatched_at"),
     *_columns(_JSON, "violations"),
+    *_columns(sa.Boolean(), "may_have_run_before"),
     *_ABOUT_THE_OUTCOME,
 )
 _VERSIONS = sa.Table(
