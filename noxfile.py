@@ -28,7 +28,14 @@ IS_ROOT = os.geteuid() == 0
 AS_ROOT = () if IS_ROOT else ("sudo",)
 ACTIONLINT = "1.7.12"
 #: The report's blockers that mean a fault of the build. The others only say that this machine is no production host.
-BUILD_FAULTS = {"probe_escaped", "probe_broken", "probe_missing", "fixtures_failed", "workload_failed"}
+BUILD_FAULTS = {
+    "probe_escaped",
+    "probe_broken",
+    "probe_missing",
+    "control_did_not_fail",
+    "fixtures_failed",
+    "workload_failed",
+}
 #: Slow tests that `other_user` leaves out, because nothing in them depends on privilege.
 SAME_FOR_EVERY_USER = (
     *("spec/tests/test_verifier.py", "supervisor/tests/fleet", "supervisor/tests/test_capacity.py"),

@@ -11,7 +11,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 import hw_spec
 from hw_reports import cosigning, files
-from hw_reports.evidence import Trials
+from hw_reports.evidence import Running, Trials
 from hw_reports.statement import Statement
 from hw_reports.summary import Summary
 from hw_spec import adr as shipped
@@ -22,7 +22,7 @@ from hw_spec.text import inert
 
 DEFAULT_KEY = DEFAULT_CONFIG.with_name("report-key.pem")
 DEFAULT_OUT = Path("reports/out/cutover")
-REPORT, PAGE = "report.dsse.json", "index.html"
+REPORT, PREVIOUS, PAGE = "report.dsse.json", "previous.dsse.json", "index.html"
 
 app = App(
     name="hw-cutover",
@@ -49,7 +49,7 @@ def report(
     Args:
         config: By default /etc/humanwork-sandbox/config.toml. Without one, a development stack is probed.
         key: The key to sign with. By default /etc/humanwork-sandbox/report-key.pem, or else a one-off key.
-        out: The folder for report.dsse.json and index.html.
+        out: The folder for report.dsse.json and index.html. The report that was there becomes previous.dsse.json.
         reuse: Take the battery's records from this earlier report. In production mode, by default the one in --out.
         wheel: The wheel that is installed, if it is no longer where pip took it from.
         knockout: The knock-out matrix's records, for the page.
@@ -72,6 +72,8 @@ def report(
     summary = Summary.of(statement, datetime.now(UTC))
     # The report comes last, so that a failure leaves the earlier one.
     page.write(out / PAGE, summary, knockouts, allure)
+    if (out / REPORT).is_file():
+        files.replace(out / PREVIOUS, (out / REPORT).read_bytes())
     files.replace(out / REPORT, statement.sign(signer))
     return _show(summary, as_json, report=out / REPORT, page=out / PAGE)
 
@@ -137,10 +139,14 @@ def show_key(path: Path = DEFAULT_KEY, /) -> int:
 def _earlier_trials(path: Path, own_key: list[str]) -> Trials:
     """Our signature will vouch for these records, so only our own key may have vouched for them before."""
     try:
-        return Statement.open(path, own_key).predicate.evidence.trials
+        evidence = Statement.open(path, own_key).predicate.evidence
     except InputError as error:
         advice = "Sign with the key that signed it, or move it away and qualify again"
         raise refuse("", f"the earlier records cannot be reused: {error}. {advice}") from None
+    attacked = evidence.running if evidence.trials.battery.origin.at == evidence.origin.at else None
+    if isinstance(attacked, Running) and attacked.foreign:
+        raise refuse("", f"the earlier records cannot be reused: {attacked.foreign}. Qualify again", str(path))
+    return evidence.trials
 
 
 def _or_default(given: Path | None, default: Path) -> Path | None:

@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import secrets
+import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -134,11 +135,14 @@ class Site:
 def _call(url: str, route: str, body: bytes | None = None, token: str = "") -> tuple[int, bytes]:
     """It uses no proxy, and follows no redirect."""
     parts = urlsplit(url)
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    connection = http.client.HTTPConnection(parts.netloc, timeout=_ANSWER_SECONDS)
+    if parts.scheme == "https":
+        context = ssl.create_default_context(cafile=os.environ.get("SANDBOX_WORKER_CA_FILE") or None)
+        connection = http.client.HTTPSConnection(parts.netloc, timeout=_ANSWER_SECONDS, context=context)
     if not token.isprintable():
         raise ValueError(f"{_TOKEN} has a control character")  # the error of http.client would quote the token
     headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"} if body else {}
-    with contextlib.closing(kind(parts.netloc, timeout=_ANSWER_SECONDS)) as connection:
+    with contextlib.closing(connection):
         connection.request("POST" if body else "GET", parts.path.rstrip("/") + route, body, headers)
         response = connection.getresponse()
         return response.status, response.read(FILE_MAX_BYTES)

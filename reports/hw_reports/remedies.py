@@ -8,12 +8,12 @@ _SECURITY = "the security team"
 _DEVELOPERS = "the sandbox's developers"
 _RELEASE = "the release manager"
 _SIGNERS = "the ADR's signers"
-_AGAIN = "run hw-cutover report again while the supervisor is in qualification mode, with the battery's overlay"
+_AGAIN = "qualify the host again, by the steps of Qualify in deploy.md"
 
 REMEDIES = {
     "probe_escaped": (_SECURITY, "do not release this build; run hw-battery run --only PROBE, and repair the wall"),
     "probe_broken": (_SECURITY, "run hw-battery run --only PROBE, and find out why it got an unexpected answer"),
-    "probe_skipped": (OPERATOR, f"give the host what the probe needs (see Qualify in deploy.md), and {_AGAIN}"),
+    "probe_skipped": (OPERATOR, f"give the host what the probe needs, and {_AGAIN}"),
     "probe_missing": (OPERATOR, _AGAIN),
     "control_did_not_fail": (
         _SECURITY,

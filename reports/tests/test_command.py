@@ -131,12 +131,21 @@ def test_production_reuses_only_records_that_its_own_key_signed(
 
     signer = SigningKey.from_pem(own_key.read_bytes(), "")
     rewrite(tmp_path / "report.dsse.json", lambda statement: statement["predicate"].update(signedBy=public), signer)
+    earlier = (tmp_path / "report.dsse.json").read_bytes()
     status, summary = cutover(*options)
+    assert (tmp_path / "previous.dsse.json").read_bytes() == earlier
     foreign = {f"evidence_from_another_{what}" for what in ("build", "manifest", "host")}
     assert (status, summary["signedBy"]) == (1, public)
     assert foreign | {"adr_cosign_pending", "development_mode"} <= set(summary["blockers"])
     assert "the supervisor that runs now has" in str(summary["details"])
     assert not {"probe_missing", "signing_key_missing", "supervisor_unavailable"} & set(summary["blockers"])
+
+
+def test_records_of_an_attack_on_another_supervisor_are_not_reused(signed, evidence, key):
+    assert cli._earlier_trials(signed(evidence), [key.public]).battery.record
+    evidence["running"]["foreign"] = "it does not answer with this host's key"
+    with pytest.raises(InputError, match="cannot be reused: it does not answer"):
+        cli._earlier_trials(signed(evidence), [key.public])
 
 
 def test_a_key_that_others_can_read_signs_nothing(cutover, tmp_path):

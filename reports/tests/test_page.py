@@ -52,13 +52,17 @@ def test_the_terminal_gets_the_verdict_first_and_no_control_character(checked):
     assert not [line for line in lines if not line.isprintable() or line.startswith("GO")]
 
 
-def test_a_browser_shows_the_verdict_first_and_hostile_output_as_text(checked, tmp_path):
+def in_a_browser(file):
     if not BROWSER.exists() or subprocess.run([*NO_NETWORK, "true"]).returncode:
         pytest.skip("needs chromium-headless-shell, and a network namespace to run it in")
-    options = ["--no-sandbox", "--disable-gpu", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
-    argv = [*NO_NETWORK, BROWSER, *options, (tmp_path / "index.html").as_uri()]
-    page = Document(subprocess.run(argv, capture_output=True, text=True, check=True, env={"HOME": tmp_path}).stdout)
+    options = ["--no-sandbox", "--disable-gpu", f"--user-data-dir={file.parent / 'profile'}", "--dump-dom"]
+    argv = [*NO_NETWORK, BROWSER, *options, file.as_uri()]
+    return subprocess.run(argv, capture_output=True, text=True, check=True, env={"HOME": file.parent}).stdout
 
+
+@pytest.mark.parametrize("read", [Path.read_text, in_a_browser])
+def test_the_page_shows_the_verdict_first_and_hostile_output_as_text(checked, tmp_path, read):
+    page = Document(read(tmp_path / "index.html"))
     assert page.texts[0] == "NO_GO"
     assert page.texts.index("probe_escaped") < page.texts.index("path-escape") < page.texts.index("no such wall")
     assert page.texts[page.texts.index("no such wall") + 1] == "high-argument-bits"
