@@ -1,5 +1,6 @@
 """Prepares each runtime's read-only part of the sandbox root: its binds, links and synthetic /etc."""
 
+import contextlib
 import os
 import shutil
 import stat
@@ -72,7 +73,7 @@ def write_etc(folder: Path, root: RuntimeRoot) -> None:
         else:
             point.write_bytes(b"")
     for copy in root.copies:
-        _copy_public(Path(copy.source), _place(folder, copy))
+        _copy_public(copy.source, str(_place(folder, copy)))
 
 
 def _place(folder: Path, bind: Bind) -> Path:
@@ -81,16 +82,18 @@ def _place(folder: Path, bind: Bind) -> Path:
     return place
 
 
-def _copy_public(source: Path, target: Path) -> None:
+def _copy_public(source: str, target: str) -> None:
     """Copies only what any user may read, as a bind would show. Links stay links, and nothing is replaced."""
-    mode = source.lstat().st_mode
-    if stat.S_ISDIR(mode) and mode & stat.S_IXOTH and mode & stat.S_IROTH and not target.is_symlink():
-        target.mkdir(exist_ok=True)
-        for child in source.iterdir():
-            _copy_public(child, target / child.name)
-    elif os.path.lexists(target):
-        return
-    elif stat.S_ISLNK(mode):
-        target.symlink_to(source.readlink())
-    elif stat.S_ISREG(mode) and mode & stat.S_IROTH:
-        shutil.copyfile(source, target)
+    mode = os.lstat(source).st_mode
+    is_open_folder = stat.S_ISDIR(mode) and mode & stat.S_IXOTH and mode & stat.S_IROTH
+    with contextlib.suppress(FileExistsError):
+        if stat.S_ISLNK(mode):
+            os.symlink(os.readlink(source), target)
+        elif stat.S_ISREG(mode) and mode & stat.S_IROTH:
+            with open(source, "rb", buffering=0) as old, open(target, "xb") as new:
+                shutil.copyfileobj(old, new)
+        elif is_open_folder:
+            os.mkdir(target)
+    if is_open_folder and stat.S_ISDIR(os.lstat(target).st_mode):
+        for name in os.listdir(source):
+            _copy_public(f"{source}/{name}", f"{target}/{name}")

@@ -29,7 +29,8 @@ class Leases:
     def __init__(self, pool: str) -> None:
         network = IPv4Network(pool)
         never = {int(block[0]) >> 8 for block in _NEVER}
-        self._free = deque(n for n in range(int(network[0]), int(network[-1]), 4) if n >> 8 not in never)
+        self._unused = (n for n in range(int(network[0]), int(network[-1]), 4) if n >> 8 not in never)
+        self._returned: deque[int] = deque()
         self._held: set[Lease] = set()
         self._mutex = threading.Lock()
 
@@ -39,13 +40,13 @@ class Leases:
 
     def acquire(self) -> Lease:
         with self._mutex:
-            if not self._free:
+            if (first := next(self._unused, None)) is None and not self._returned:
                 raise OSError("every /30 of supervisor.proxyPool is in use")
-            lease = Lease(IPv4Network((self._free.popleft(), 30)))
+            lease = Lease(IPv4Network((self._returned.popleft() if first is None else first, 30)))
             self._held.add(lease)
             return lease
 
     def release(self, lease: Lease) -> None:
         with self._mutex:
             self._held.remove(lease)
-            self._free.append(int(lease.block[0]))
+            self._returned.append(int(lease.block[0]))

@@ -20,7 +20,7 @@ from hw_client.stack import DevelopmentStack
 from hw_spec.config import Config
 from hw_spec.dispatch import HANDLER_ARGS, Dispatch
 from hw_spec.result import Result
-from hw_supervisor import daemon, manifests, seccomp
+from hw_supervisor import binaries, daemon, manifests, seccomp
 
 FORMAT = {"xfs": "mkfs.xfs -q", "ext4": "mkfs.ext4 -q -O quota,project"}
 
@@ -115,8 +115,11 @@ class Rig(DevelopmentStack):
 def _worker():
     for model in (Dispatch, Result, *HANDLER_ARGS.values()):
         model.model_rebuild()
-    seccomp.compile_filter()
-    with Rig() as started:
+    with pytest.MonkeyPatch.context() as patch, Rig() as started:
+        # Worked out once, and not at each of the hundreds of starts.
+        build_id, compiled = binaries.build_id(), seccomp.compile_filter()
+        patch.setattr(binaries, "build_id", lambda: build_id)
+        patch.setattr(seccomp, "compile_filter", lambda: compiled)
         yield started
 
 
