@@ -1,5 +1,6 @@
 """Every check. `./dev test` runs the default sessions in .venv; `./dev test -s NAME` runs one."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -17,7 +19,7 @@ import nox
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = [
-    *("lint", "workflow", "native", "tests", "typescript", "battery"),
+    *("guest", "lint", "workflow", "native", "tests", "typescript", "battery"),
     *("packaging", "other_user", "lab", "knockout", "report"),
 ]
 
@@ -44,6 +46,16 @@ SAME_FOR_EVERY_USER = (
 )
 #: What this run of nox has done. Files in reports/out may be an earlier run's.
 _done: set[str] = set()
+
+
+@nox.session
+def guest(session: nox.Session) -> None:
+    """Starts to build the lab's base system, with the time that the sessions before `lab` leave idle."""
+    if platform.machine() != "x86_64":
+        session.skip("the lab's guest is x86-64")
+    session.run(*AS_ROOT, "true", log=False)  # sudo asks for its password now, and not in the background
+    build = subprocess.Popen([*AS_ROOT, "nice", sys.executable, "-B", "-m", "hw_probes.lab"], stdin=subprocess.DEVNULL)
+    atexit.register(build.wait)
 
 
 @nox.session
@@ -81,7 +93,7 @@ def native(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """pytest, as the current user, but for the battery. Arguments after -- go to pytest."""
-    session.run("pytest", "-q", "-n", "auto", "--maxprocesses", "4", "-m", "not battery", *session.posargs)
+    session.run("pytest", "-q", "-n", "3", "-m", "not battery", *session.posargs)
 
 
 @nox.session
@@ -112,14 +124,20 @@ def quick(session: nox.Session) -> None:
 @nox.session
 def packaging(session: nox.Session) -> None:
     """pip installs the wheel, and the last commit by its git URL, into clean virtualenvs outside the checkout."""
-    for source in (str(_wheel()), f"git+{ROOT.as_uri()}"):
-        with _scratch() as folder, session.chdir(folder):
-            session.run(sys.executable, "-m", "venv", "venv")
-            session.run("venv/bin/pip", "install", "--quiet", source)
+
+    def install_and_run(source: str) -> bytes:
+        with _scratch() as folder:
+            subprocess.run([sys.executable, "-m", "venv", "venv"], cwd=folder, check=True)
+            subprocess.run(["venv/bin/pip", "install", "--quiet", source], cwd=folder, check=True)
             job = ["venv/bin/hw-sandbox", "run", "--", "python3", "-c", "print(6 * 7)"]
-            printed = subprocess.check_output(job, stdin=subprocess.DEVNULL, env={"PATH": os.environ["PATH"]})
+            return subprocess.check_output(job, cwd=folder, stdin=subprocess.DEVNULL, env={"PATH": os.environ["PATH"]})
+
+    sources = (str(_wheel()), f"git+{ROOT.as_uri()}")
+    with ThreadPoolExecutor() as pool:
+        for source, printed in zip(sources, pool.map(install_and_run, sources), strict=True):
             if printed != b"42\n":
                 session.error(f"the install from {source} printed {printed!r}")
+            session.log(f"{source} installs and runs")
 
 
 @nox.session

@@ -1,4 +1,7 @@
-"""`python -m hw_probes.lab PAYLOAD RESULTS`, as root. `nox -s lab` prepares the payload."""
+"""`python -m hw_probes.lab PAYLOAD RESULTS`, as root. `nox -s lab` prepares the payload.
+
+Without arguments, it only builds the guest's base system.
+"""
 
 import os
 import sys
@@ -12,7 +15,6 @@ _SECONDS = 45 * 60
 
 
 def main(payload: Path, results: Path) -> int:
-    os.umask(0o022)
     base = image.base_system(CACHE)
     with tempfile.TemporaryDirectory(dir=CACHE) as work:
         print("lab: installing this build into the guest", flush=True)
@@ -28,4 +30,7 @@ def main(payload: Path, results: Path) -> int:
     return int((results / "status").read_text())
 
 
-sys.exit(main(*map(Path, sys.argv[1:])))
+os.umask(0o022)
+if sys.argv[1:]:
+    sys.exit(main(*map(Path, sys.argv[1:])))
+image.base_system(CACHE)

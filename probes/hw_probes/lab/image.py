@@ -1,5 +1,6 @@
 """Builds the guest's disk: a cached Debian system, with this build installed into it."""
 
+import fcntl
 import hashlib
 import shutil
 import subprocess
@@ -29,17 +30,23 @@ def base_system(cache: Path) -> Path:
     """A tar file, built once for each list of packages. Delete the cache for newer versions."""
     key = hashlib.sha256(repr((SUITE, PACKAGES, _UNWANTED)).encode()).hexdigest()[:16]
     archive = cache / f"{SUITE}-{key}.tar"
-    if not archive.exists():
-        print("lab: building the Debian guest, which takes a few minutes the first time", flush=True)
-        cache.mkdir(parents=True, exist_ok=True)
-        draft = archive.with_suffix(".draft.tar")
-        options = ["--quiet", "--variant=apt", "--architectures=amd64", f"--include={','.join(PACKAGES)}"]
-        options += ["--dpkgopt=force-unsafe-io", *(f"--dpkgopt=path-exclude={path}" for path in _UNWANTED)]
-        subprocess.run(["mmdebstrap", *options, SUITE, str(draft)], check=True)
-        for stale in set(cache.glob(f"{SUITE}-*.tar")) - {draft}:
-            stale.unlink()
-        draft.rename(archive)
+    cache.mkdir(parents=True, exist_ok=True)
+    with (cache / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not archive.exists():
+            _bootstrap(archive)
     return archive
+
+
+def _bootstrap(archive: Path) -> None:
+    print("lab: building the Debian guest, which takes a few minutes the first time", flush=True)
+    draft = archive.with_suffix(".draft.tar")
+    options = ["--quiet", "--variant=apt", "--architectures=amd64", f"--include={','.join(PACKAGES)}"]
+    options += ["--dpkgopt=force-unsafe-io", *(f"--dpkgopt=path-exclude={path}" for path in _UNWANTED)]
+    subprocess.run(["mmdebstrap", *options, SUITE, str(draft)], check=True)
+    for stale in set(archive.parent.glob(f"{SUITE}-*.tar")) - {draft}:
+        stale.unlink()
+    draft.rename(archive)
 
 
 def assemble(base: Path, payload: Path, work: Path) -> Image:

@@ -8,8 +8,13 @@ from hw_probes.lab.image import Image
 from hw_spec.text import inert
 
 _GIB = 1 << 30
-# QEMU translates code again for each address at which it runs. Without `norandmaps`, that is once for each process.
-_KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off norandmaps humanwork.lab"
+_KERNEL_OPTIONS = (
+    "root=/dev/vda rw console=ttyS0 quiet loglevel=1 panic=-1 humanwork.lab"
+    # QEMU translates code again for each address at which it runs. Without `norandmaps`, that is once for each process.
+    " norandmaps"
+    # Emulated, these cost much time, and no wall rests on them.
+    " mitigations=off init_on_alloc=0 audit=0 transparent_hugepage=never tsc=reliable"
+)
 
 
 def boot(image: Image, work: Path, results: Path, seconds: int) -> None:

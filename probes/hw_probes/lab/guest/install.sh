@@ -6,5 +6,7 @@ for RELEASE in second first; do
     . /lab/steps/install.sh >/dev/null
 done
 /opt/humanwork-sandbox/first/bin/pip install hypothesis pytest-timeout
+# pytest rewrites the tests and its plugins at their first import, and keeps the result.
+(cd /lab/tests && /opt/humanwork-sandbox/first/bin/pytest --collect-only -p no:cacheprovider >/dev/null)
 echo lab >/etc/hostname
 cp /lab/lab.service /etc/systemd/system/
