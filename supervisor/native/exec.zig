@@ -8,31 +8,36 @@ const linux = sys.linux;
 const Report = protocol.Report;
 const Text = protocol.Text;
 
-/// Why the child could not become the program. Its pipe closes on exec, before user code runs.
-const Refusal = struct { reason: protocol.Reason, errno: linux.E };
+/// The child borrows our memory, and we sleep, until it has become the program or failed to. That spares a
+/// fork's copy. User code runs only in the memory that exec makes, so it cannot touch `refusal`.
+const Child = struct {
+    request: protocol.Exec,
+    program: Text,
+    argv: Pointers,
+    env: Pointers,
+    refusal: ?Report = null,
+
+    var stack: [64 << 10]u8 align(16) = @splat(0);
+
+    fn start(self: *Child) sys.Error!usize {
+        const flags = linux.CLONE.VM | linux.CLONE.VFORK | linux.SIG.CHLD;
+        return sys.check(linux.clone(main, @intFromPtr(&stack) + stack.len, flags, @intFromPtr(self), null, 0, null));
+    }
+
+    fn main(address: usize) callconv(.c) u8 {
+        const self: *Child = @ptrFromInt(address);
+        self.refusal = .failure(become(self.request, self.program, self.argv, self.env));
+        return 127;
+    }
+};
 
 pub fn run(arena: std.mem.Allocator, request: protocol.Exec) !Report {
     const program = try locate(arena, request.argv[0], request.search) orelse return .{ .reason = .executable_not_found };
     if (!listed(program, request.allowlist)) return .{ .reason = .executable_not_allowed };
     const argv = try terminated(arena, request.argv);
-    const env = try terminated(arena, request.env);
-
-    var pipe: [2]i32 = undefined;
-    _ = try sys.check(linux.pipe2(&pipe, .{ .CLOEXEC = true }));
-    const child = sys.check(linux.fork()) catch return .failure(.exec_failed);
-    if (child == 0) {
-        const reason = become(request, program, argv, env);
-        sys.writeAll(pipe[1], std.mem.asBytes(&Refusal{ .reason = reason, .errno = sys.errno })) catch {};
-        linux.exit_group(127);
-    }
-    sys.close(pipe[1]);
-    var refusal: Refusal = undefined;
-    const refused = (try sys.read(pipe[0], std.mem.asBytes(&refusal))).len > 0;
-    const status = try outlive(child);
-    if (refused) {
-        sys.errno = refusal.errno;
-        return .failure(refusal.reason);
-    }
+    var child = Child{ .request = request, .program = program, .argv = argv, .env = try terminated(arena, request.env) };
+    const status = try outlive(child.start() catch return .failure(.exec_failed));
+    if (child.refusal) |refusal| return refusal;
     return if (linux.W.IFEXITED(status)) .{ .exitCode = linux.W.EXITSTATUS(status) } else .{ .signal = linux.W.TERMSIG(status) };
 }
 
