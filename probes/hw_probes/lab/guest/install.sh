@@ -7,6 +7,9 @@ for RELEASE in second first; do
 done
 /opt/humanwork-sandbox/first/bin/pip install hypothesis pytest-timeout
 # pytest rewrites the tests and its plugins at their first import, and keeps the result.
-(cd /lab/tests && /opt/humanwork-sandbox/first/bin/pytest --collect-only -p no:cacheprovider >/dev/null)
+# They read /proc/cmdline, and the chroot has only an empty folder there.
+touch /proc/cmdline
+(cd /lab/tests && /opt/humanwork-sandbox/first/bin/pytest --collect-only -qq -p no:cacheprovider | tail -n 1)
+rm /proc/cmdline
 echo lab >/etc/hostname
 cp /lab/lab.service /etc/systemd/system/
