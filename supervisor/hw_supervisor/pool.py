@@ -25,6 +25,7 @@ _KIND_BUSY_SECONDS = 10
 #: A bind shows the folder that was there at the launch, so an operator who replaces one waits at most this long.
 _AGE_MAX_SECONDS = 60
 _LOOK_SECONDS = 1
+_REST_SECONDS = 2
 
 
 class Pool:
@@ -36,6 +37,7 @@ class Pool:
         self._size = min(parts.config.pool_size, parts.config.uid_count // (2 * _KINDS_MAX))
         self._waiting: dict[Kind, deque[Holdings]] = {}
         self._used: dict[Kind, float] = {}
+        self._failed: dict[Kind, float] = {}
         # A kind is kept waiting from its second use, so that one-off limits start nothing in vain.
         self._seen: deque[Kind] = deque(maxlen=64)
         self._mutex = threading.Lock()
@@ -115,15 +117,19 @@ class Pool:
         with self._mutex:
             wanted = self._wanted()
             stale = self._take_stale(wanted)
-            short = min(wanted, key=lambda kind: len(self._waiting.get(kind, ())), default=None)
-            # After a failed launch, those that wait are still good; the trial decides whether more can be started.
-            if short and (len(self._waiting.get(short, ())) >= self._size or self._readiness.needs_trial):
-                short = None
+            short = self._shortest(wanted)
         if stale:
             self._throw_away(stale)
         elif short:
             self._start(short)
         return bool(stale or short)
+
+    def _shortest(self, wanted: list[Kind]) -> Kind | None:
+        """A kind whose launch has failed rests a while, and the others go on."""
+        lately = time.monotonic() - _REST_SECONDS
+        self._failed = {kind: at for kind, at in self._failed.items() if at > lately}
+        counts = {kind: len(self._waiting.get(kind, ())) for kind in wanted if kind not in self._failed}
+        return min((kind for kind in counts if counts[kind] < self._size), key=counts.__getitem__, default=None)
 
     def _take_stale(self, wanted: list[Kind]) -> Holdings | None:
         for kind, waiting in list(self._waiting.items()):
@@ -149,6 +155,7 @@ class Pool:
             self._throw_away(held)
             with self._mutex:
                 self._used.pop(kind, None)
+                self._failed[kind] = time.monotonic()
             self._readiness.needs_trial = True
         else:
             with self._mutex:

@@ -164,10 +164,6 @@ def test_a_runtime_that_does_not_start_costs_the_others_nothing(own_stack, open_
     run = Run(stack.connect(), "o")
     before = filled(stack, 2)
     gone.rmdir()
-    eventually(
-        lambda: (
-            run.exec(["true"], runtime="broken").reason == "launch_failed"
-            and "for the pool did not start" in stack.log.read_text()
-        )
-    )
+    assert [run.exec(["true"], runtime="broken").reason for _ in range(2)] == ["launch_failed"] * 2
+    eventually(lambda: "for the pool did not start" in stack.log.read_text())
     assert filled(stack, 2) == before
