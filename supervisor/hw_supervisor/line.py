@@ -15,6 +15,7 @@ from hw_supervisor.launcher import readable
 #: The worker cuts slow callers off much sooner. This is for a worker that is stuck.
 _STALL_SECONDS = 660
 _CHUNK_BYTES = 1 << 16
+_DELIVERY_SECONDS = 0.001
 
 
 class Line:
@@ -61,6 +62,10 @@ class Line:
 
     def send(self, code: int, body: bytes) -> None:
         self._peer.sendall(FRAME.pack(code, len(body)) + body)
+
+    def stand_back(self) -> None:
+        """Leaves the processor to the worker while it delivers an answer, unless more is asked."""
+        readable(self._peer.fileno(), _DELIVERY_SECONDS)
 
     def send_output(self, stream: str, data: bytes) -> None:
         self.send(Interim.STDOUT if stream == "stdout" else Interim.STDERR, data)

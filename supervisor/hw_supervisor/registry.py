@@ -32,7 +32,7 @@ class Performer(Protocol):
         """Signs a result for a dispatch that is not run."""
 
     def account_for(self, record: Record) -> None:
-        """Does what need not delay the answer."""
+        """Counts and logs an operation, which need not delay the answer."""
 
 
 @dataclass

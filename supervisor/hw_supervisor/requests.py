@@ -97,6 +97,8 @@ class Requests:
         except Refusal as refusal:
             log.info("dispatch refused", extra=logs.about(record.dispatch.key, code=refusal.status))
             raise
+        line.stand_back()
+        self._supervisor.tidy()
 
     def _open_download(self, dispatch: Dispatch, dispatch_hash: str) -> int:
         """Only the file that this very dispatch's signed result describes."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import signal
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -44,7 +44,9 @@ class ShellReport(WireModel):
     payload: ArtifactPayload | None = None
 
     @classmethod
-    def read(cls, data: bytes) -> Self | None:
+    def read(cls, data: bytes) -> "ShellReport | None":
+        if data == _SUCCESS_JSON:
+            return _SUCCESS
         with contextlib.suppress(InputError):
             return cls.from_json(data)
         return None
@@ -59,6 +61,11 @@ class ShellReport(WireModel):
             return Ending(Reason.EXIT_NONZERO, f"The program exited with status {self.exit_code}. See stderr.")
         succeeded = self.exit_code == 0 if argv_of(args) else self.payload is not None
         return None if succeeded else died()
+
+
+#: The commonest report by far is parsed once.
+_SUCCESS_JSON = b'{"exitCode":0}'
+_SUCCESS = ShellReport.from_json(_SUCCESS_JSON)
 
 
 def died() -> Ending:

@@ -103,16 +103,16 @@ class Supervisor:
 
     def decline(self, record: Record, ending: Ending) -> bytes:
         result = attest.without_running(self.parts, record, ending, self._janitor.pool_is_clean)
-        self._report(record)
+        self.account_for(record)
         return result
 
-    def account_for(self, record: Record) -> None:
+    def tidy(self) -> None:
+        """After each answer, and every second."""
+        self.services.pool.refill()
         self.parts.slots.drop_husks()
         self.parts.stores.forget_idle()
-        self.services.pool.refill()
-        self._report(record)
 
-    def _report(self, record: Record) -> None:
+    def account_for(self, record: Record) -> None:
         self.metrics.observe(record)
         reason = record.ending and record.ending.reason
         fields = {"op": record.dispatch.op, "status": reason.status if reason else "ok", "reason": reason}
@@ -133,8 +133,7 @@ class Supervisor:
 
     def _watch_host(self) -> None:
         while not self._closing.wait(_CHECK_SECONDS):
-            parts = self.parts
-            for chore in (self._check_host, self._janitor.retry, parts.slots.drop_husks, parts.stores.forget_idle):
+            for chore in (self._check_host, self._janitor.retry, self.tidy):
                 try:
                     chore()
                 except Exception:

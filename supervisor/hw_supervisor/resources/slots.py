@@ -47,8 +47,10 @@ class Slot:
         self.lock()
         for tree in TREES:
             os.mkdir(tree, 0o700, dir_fd=self.fd)
-        os.symlink(etc, "etc", dir_fd=self.fd)
-        os.symlink(programs, "bin", dir_fd=self.fd)
+        # Relative, and so short enough to lie in the inode. Freeing a block can wait for the disk.
+        root = f"{self.path.parent.parent}/"
+        os.symlink(f"../../{str(etc).removeprefix(root)}", "etc", dir_fd=self.fd)
+        os.symlink(f"../../{str(programs).removeprefix(root)}", "bin", dir_fd=self.fd)
 
     def drop_links(self) -> None:
         for name in {"etc", "bin"} - self.removed:
