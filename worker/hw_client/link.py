@@ -111,7 +111,9 @@ class Link:
             except Refused as refused:
                 error, cause = self._explain(refused), f"status {refused.status}"
                 may_pass, retry_after = refused.status in retry.STATUSES, refused.retry_after
-                tally.refusals += 400 <= refused.status < 500
+                if 400 <= refused.status < 500:
+                    tally.refusals += 1
+                    began = time.monotonic()  # a long wait in a queue is no progress, and opens no new window
             now = time.monotonic()
             if not may_pass or (pause := retries.pause(began, now, retry_after)) is None or now + pause > deadline:
                 error.may_have_run = tally.requests > tally.refusals

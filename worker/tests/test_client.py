@@ -134,6 +134,16 @@ def test_retry_after_is_honoured_with_jitter_within_the_window(relay, pauses):
     assert len(pauses) == 4
 
 
+def test_a_refusal_that_comes_slowly_does_not_lengthen_the_retries(relay):
+    def slow(turn):
+        time.sleep(0.3)
+        relay.refuse(429)(turn)
+
+    with pytest.raises(WorkerError, match="Not now"):
+        relay.client(*[slow] * 3, retry_seconds=0.2).run("o").exec(["true"])
+    assert relay.script
+
+
 def test_a_real_overload_is_waited_out(own_stack, eventually, processes_with, caplog):
     stack, mark = own_stack(maxOperations=1, maxQueued=0), f"60.{secrets.randbelow(10**9)}"
     stack.connect()
