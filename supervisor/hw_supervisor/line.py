@@ -23,6 +23,7 @@ class Line:
         self._peer = peer
         #: False once an upload has broken off, and what comes next is not a request.
         self.in_step = True
+        self.has_answered = False
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             peer.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _STALL_SECONDS, 0))
 
@@ -32,6 +33,7 @@ class Line:
     def receive(self) -> tuple[int, bytes]:
         """The next message. Raises OSError when there will be none."""
         code, length = FRAME.unpack(self._exactly(FRAME.size))
+        self.has_answered = False
         if length > REQUEST_CEILING_BYTES:
             raise ConnectionAbortedError
         return code, self._exactly(length)
@@ -61,6 +63,10 @@ class Line:
             self._peer.shutdown(socket.SHUT_RD)
 
     def send(self, code: int, body: bytes) -> None:
+        """A second answer to one request would reach whoever has the line next, so it closes the line instead."""
+        if self.has_answered:
+            raise ConnectionAbortedError
+        self.has_answered = code >= 200 or code == Interim.CONTENT
         self._peer.sendall(FRAME.pack(code, len(body)) + body)
 
     def stand_back(self) -> None:

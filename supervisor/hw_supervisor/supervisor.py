@@ -77,7 +77,7 @@ class Supervisor:
                 catalog.stage(self.parts.root.runtime)
                 # On a host that can launch, a default runtime that cannot is the manifest's fault.
                 trial = Holdings(self.parts, "the trial sandbox", catalog, self.readiness.bwrap)
-                if self.readiness.may_try() and not self.readiness.needs_trial and (failure := self._trial(trial)):
+                if self.readiness.can_launch() and (failure := self._trial(trial)):
                     raise OSError(f"its default runtime does not start: {failure}")
                 self.parts.use(catalog)
         except (InputError, OSError) as error:

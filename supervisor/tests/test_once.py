@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,15 @@ import pytest
 
 from hw_client import Run, WorkerError
 from hw_client.stack import StackError
+from hw_spec.config import SupervisorConfig
+from hw_spec.dispatch import Dispatch, OperationKey
 from hw_spec.hashing import canonical_digest
 from hw_spec.limits import MIB
+from hw_spec.service import FRAME, Verb
+from hw_supervisor.line import Line
+from hw_supervisor.record import Record
+from hw_supervisor.requests import Requests
+from hw_supervisor.supervisor import Supervisor
 
 RANDOM = {"argv": ["python3", "-c", "import os; print(os.urandom(8).hex())"]}
 
@@ -168,3 +176,52 @@ def test_the_host_key_is_the_supervisors_alone(stack, command, own_stack, open_f
         os.chown(copy, 65534, -1)
         with pytest.raises(StackError, match="belongs to another user"):
             own_stack(signingKey=str(copy)).connect()
+
+
+@pytest.fixture
+def supervisor(open_folder):
+    with Supervisor(SupervisorConfig(mode="development", root=str(open_folder), pool_size=0)) as started:
+        yield started
+
+
+def request(*argv):
+    ids = {"schemaVersion": 1, "orgId": "o", "runId": "r", "opId": "p"}
+    return json.dumps(ids | {"op": "exec_argv", "args": {"argv": argv}}).encode()
+
+
+@pytest.fixture
+def flushed(monkeypatch):
+    """The names of what has been sent to the disk, in order."""
+    names, fsync = [], os.fsync
+
+    def noting(fd):
+        names.append(os.path.basename(os.readlink(f"/proc/self/fd/{fd}")))
+        fsync(fd)
+
+    monkeypatch.setattr(os, "fsync", noting)
+    return names
+
+
+def test_a_claim_is_on_the_disk_before_the_files_of_its_operation_are(supervisor, flushed):
+    assert json.loads(supervisor.perform(Record(*Dispatch.with_hash(request("touch", "f")))))["status"] == "ok"
+    assert {"p", "ops", "r", "o"} <= set(flushed[: flushed.index("index.draft")])
+
+
+def test_a_bar_is_on_the_disk_before_it_is_promised_and_a_draining_worker_leaves_none(supervisor, flushed):
+    key = OperationKey("o", "r", "p")
+    assert not supervisor.registry.cancel(key, may_bar=False).barred
+    assert supervisor.parts.stores.outcomes.open(key) is None
+    assert supervisor.registry.cancel(key, may_bar=True).barred
+    assert {"p", "ops", "r", "o"} <= set(flushed)
+
+
+def test_a_fault_after_the_answer_closes_the_line_and_sends_no_second_one(supervisor, monkeypatch):
+    monkeypatch.setattr(supervisor, "account_for", lambda _: 1 / 0)
+    worker, peer = socket.socketpair()
+    with worker, worker.makefile("rb") as answers:
+        worker.sendall(FRAME.pack(Verb.DISPATCH, len(body := request("true"))) + body)
+        worker.shutdown(socket.SHUT_WR)
+        with peer:
+            Requests(supervisor).serve(Line(peer), is_worker=True)
+        code, length = FRAME.unpack(answers.read(FRAME.size))
+        assert (code, len(answers.read())) == (200, length)

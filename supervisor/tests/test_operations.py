@@ -149,6 +149,20 @@ def test_the_working_folder(run):
     assert run.exec(["ls"], cwd="/workspace/output/nowhere").reason == "cwd_not_found"
 
 
+def test_a_program_that_the_kernel_will_not_execute_is_named_with_the_errno(own_stack, open_folder):
+    (open_folder / "bin").mkdir()
+    for name, text in (("orphan", "#!/no/such/interpreter\n"), ("junk", "junk")):
+        (open_folder / "bin" / name).write_text(text)
+        (open_folder / "bin" / name).chmod(0o755)
+    added = (
+        f'[runtimes.mine]\nbinds = ["{open_folder}/bin"]\npath = ["{open_folder}/bin"]\nprograms = ["orphan", "junk"]\n'
+    )
+    run = Run(own_stack(append=added).connect(), "o")
+    for name, errno in (("orphan", "ENOENT"), ("junk", "ENOEXEC")):
+        result = run.exec([name], runtime="mine")
+        assert (result.reason, result.exit_code, f"({errno})" in result.message) == ("exec_failed", None, True)
+
+
 def test_the_python_runtime_can_execute_only_python(python):
     if not linux.landlock_abi():
         pytest.skip("this kernel has no Landlock")

@@ -167,3 +167,13 @@ def test_a_runtime_that_does_not_start_costs_the_others_nothing(own_stack, open_
     assert [run.exec(["true"], runtime="broken").reason for _ in range(2)] == ["launch_failed"] * 2
     eventually(lambda: "for the pool did not start" in stack.log.read_text())
     assert filled(stack, 2) == before
+
+
+def test_it_is_refilled_while_failed_launches_keep_asking_for_a_trial(open_folder, eventually, monkeypatch):
+    monkeypatch.setattr("hw_supervisor.supervisor._CHECK_SECONDS", 3600)
+    with Supervisor(SupervisorConfig(mode="development", root=str(open_folder), pool_size=1)) as supervisor:
+        pool, parts, readiness = supervisor.services.pool, supervisor.parts, supervisor.readiness
+        eventually(lambda: pool.waiting)
+        readiness.needs_trial = True
+        eventually(pool.claim(parts.catalog.default_kind, Holdings(parts, "", parts.catalog, readiness.bwrap)).released)
+        eventually(lambda: pool.waiting)

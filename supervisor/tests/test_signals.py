@@ -7,7 +7,9 @@ import signal
 import pytest
 
 from hw_client import Run, WorkerError
+from hw_spec.config import SupervisorConfig
 from hw_supervisor import manifests
+from hw_supervisor.supervisor import Supervisor
 
 DAEMONS = pytest.mark.parametrize("daemon", ["supervisor", "worker"])
 
@@ -80,6 +82,20 @@ def test_sighup_loads_a_good_manifest_and_refuses_a_bad_one(own_stack, open_fold
     assert len(list(stack.root.glob("runtime/manifest-*"))) == 2
     assert running.release().operation_manifest_hash == old
     eventually(lambda: len(list(stack.root.glob("runtime/manifest-*"))) == 1)
+
+
+def test_a_manifest_that_does_not_launch_is_refused_also_just_after_a_failed_launch(open_folder, caplog):
+    (manifest := open_folder / "manifest.toml").write_bytes(shipped := manifests.shipped("development"))
+    config = SupervisorConfig(mode="development", root=str(open_folder / "root"), manifest=str(manifest))
+    with Supervisor(config) as supervisor:
+        old = supervisor.parts.catalog
+        # The sandbox's /etc is read-only, and has no such file for bwrap to mount on.
+        (bound := open_folder / "bound").mkdir()
+        (bound / "link").symlink_to("/etc/profile")
+        manifest.write_bytes(shipped.replace(b'["/usr"]', f'["/usr", "{bound}", "{bound}/link"]'.encode()))
+        supervisor.readiness.needs_trial = True
+        supervisor.reload()
+        assert (supervisor.parts.catalog is old, "does not start" in caplog.text) == (True, True)
 
 
 def test_status_lists_what_runs_and_what_it_holds(own_stack, hold, status, command, metrics, eventually):

@@ -36,7 +36,7 @@ def whole(status: int, body: bytes, content_type: str | None = None) -> web.Resp
 
 
 def _placing(result: bytes) -> dict[str, str]:
-    return {UNPLACED_HEADER: "1"} if _UNPLACED.match(result) else {}
+    return {UNPLACED_HEADER: "1"} if _UNPLACED.match(result) and b'"sandboxProfileHash":null' in result else {}
 
 
 def unavailable(error: SupervisorUnavailable) -> Problem:

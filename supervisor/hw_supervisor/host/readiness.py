@@ -101,6 +101,10 @@ class Readiness:
         """Production is tried before its cosign, so that the cosign is then the only thing missing."""
         return not [finding for finding in blocking(self._looked, self._mode) if finding.modes != PRODUCTION]
 
+    def can_launch(self) -> bool:
+        """As far as the last trial showed."""
+        return self.may_try() and not blocking(self._tried, self._mode)
+
     def tried(self, failure: str | None) -> None:
         self._tried = list(kernel.explain_launch(failure, bwrap.locate(self._parts.config)))
         self.needs_trial = failure is not None
