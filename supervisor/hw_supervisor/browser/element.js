@@ -27,6 +27,8 @@ async (selector, purpose) => {
   };
 
   if (purpose === "title") return { value: document.title };
+  // These conclude something from what is not there, and that may be still to come.
+  if (["text", "hidden", "detached"].includes(purpose) && document.readyState === "loading") return { waiting: "the page is still loading" };
   const all = matches();
   const element = all.find(visible);
   if (purpose === "detached") return all.length ? { waiting: "it is still there" } : {};

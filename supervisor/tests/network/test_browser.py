@@ -2,6 +2,7 @@
 
 import shutil
 import struct
+import time
 from urllib.parse import parse_qs
 
 import allure
@@ -115,6 +116,22 @@ def test_a_step_waits_until_its_element_can_take_it(online):
     assert values(result)[2:7] == ["true", None, "in the shadow", None, "2026-01-02"]
     assert online.read("downloads/report.csv") == b"a,b\n"
     assert struct.unpack("!II", online.read("all.png")[16:24])[1] > 3000
+
+
+def test_a_page_that_is_half_parsed_is_not_read(world, online):
+    def page(text):
+        return lambda request: request.answer(200, text, Content_Type="text/html")
+
+    def stall(request):
+        time.sleep(1)
+        request.answer(200, b"", Content_Type="text/javascript")
+
+    halves = b"<p>one <script src=/stall></script> two"
+    world.pages.update(start=page(b"<a href=/halves>Go</a>"), halves=page(halves), stall=stall)
+    result = online.browse(
+        step("goto", url="http://site.test/start"), step("click", selector="a"), step("read_text", selector="p")
+    )
+    assert values(result)[-1] == "one two"
 
 
 def test_keys_edit_a_field(online):
