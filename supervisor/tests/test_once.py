@@ -17,7 +17,7 @@ from hw_spec.hashing import canonical_digest
 from hw_spec.limits import MIB
 from hw_spec.service import FRAME, Verb
 from hw_supervisor.line import Line
-from hw_supervisor.record import Record
+from hw_supervisor.record import Control, Record
 from hw_supervisor.requests import Requests
 from hw_supervisor.supervisor import Supervisor
 
@@ -203,7 +203,8 @@ def flushed(monkeypatch):
 
 
 def test_a_claim_is_on_the_disk_before_the_files_of_its_operation_are(supervisor, flushed):
-    assert json.loads(supervisor.perform(Record(*Dispatch.with_hash(request("touch", "f")))))["status"] == "ok"
+    record = Record(*Dispatch.with_hash(request("touch", "f")), Control(grace_seconds=600))
+    assert json.loads(supervisor.perform(record))["status"] == "ok"
     assert {"p", "ops", "r", "o"} <= set(flushed[: flushed.index("index.draft")])
 
 

@@ -43,9 +43,10 @@ class Line:
         self._writer.write(FRAME.pack(verb, len(body)) + body)
 
     async def send_content(self, data: bytes) -> None:
+        """Past the transport, which a failed write would close with the supervisor's answer unread."""
         try:
-            self._writer.write(data)
-            await self._writer.drain()
+            with self._writer.get_extra_info("socket").dup() as peer:
+                await asyncio.get_running_loop().sock_sendall(peer, data)
         except OSError:
             raise SupervisorUnavailable(_STOPPED) from None
 

@@ -13,6 +13,7 @@ import socket
 import ssl
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -96,6 +97,25 @@ def test_a_cancel_ends_an_upload_that_has_stalled(stack):
         response = http.client.HTTPResponse(peer)
         response.begin()
         assert json.loads(response.read())["status"] == "cancelled"
+
+
+def test_a_cancel_is_answered_while_the_upload_still_flows(stack):
+    client, content = stack.connect(), bytes(64 * MIB)
+
+    def pour(peer):
+        with contextlib.suppress(OSError):
+            peer.sendall(content[1:])
+
+    for _ in range(5):
+        body, headers = uploading(content)
+        with ThreadPoolExecutor(1) as thread, connect(stack) as peer:
+            peer.sendall(head(stack, f"{OPS}/upload", len(content), Expect="100-continue", **headers))
+            assert peer.recv(100).startswith(b"HTTP/1.1 100")
+            thread.submit(pour, peer)
+            assert client.cancel("o", body["runId"], "p")
+            response = http.client.HTTPResponse(peer)
+            response.begin()
+            assert json.loads(response.read())["status"] == "cancelled"
 
 
 def test_an_upload_above_the_cap_is_denied_before_its_body(stack):
