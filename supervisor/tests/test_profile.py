@@ -92,6 +92,19 @@ def test_a_copy_obeys_the_mount_policy_and_takes_only_what_everyone_may_read(ope
     }
 
 
+def test_a_copy_replaces_nothing_and_writes_through_no_link(open_folder):
+    for name in ("first", "second/folder", "decoy"):
+        (open_folder / name).mkdir(parents=True)
+    for name in ("second/file", "second/folder/planted"):
+        (open_folder / name).write_text("second")
+    (open_folder / "decoy/file").write_text("decoy")
+    (open_folder / "first/folder").symlink_to(open_folder / "decoy")
+    (open_folder / "first/file").symlink_to(open_folder / "decoy/file")
+    copies = tuple(Bind("/etc/app", str(open_folder / name)) for name in ("first", "second"))
+    write_etc(open_folder / "etc", RuntimeRoot("r", copies=copies))
+    assert {path.name: path.read_text() for path in (open_folder / "decoy").iterdir()} == {"file": "decoy"}
+
+
 def test_the_profile_hash_follows_the_shape():
     usr = RuntimeRoot("a", (Bind("/usr", "/usr"),))
     make = plan.shape.__wrapped__
