@@ -247,9 +247,8 @@ def soak(session: nox.Session) -> None:
 
 @nox.session
 def fixtures(session: nox.Session) -> None:
-    """Writes evidence-fixtures/ again, from results that are captured in the lab."""
-    _run_lab(session, ["-k", "test_capture_the_evidence_fixtures"])
-    session.run(sys.executable, "-m", "hw_probes.fixtures", str(OUT / "lab/captures.json"), "evidence-fixtures")
+    """Writes the version 2 cases in evidence-fixtures/ again. The version 1 cases are released, and never change."""
+    session.run(sys.executable, "-m", "hw_probes.fixtures", "evidence-fixtures")
 
 
 def _as_root(session: nox.Session, *argv: str, success_codes: tuple[int, ...] = (0,)) -> None:

@@ -1,4 +1,4 @@
-"""A test ADR, cosigned with throwaway keys. It convinces no API, whose default policy pins the shipped ADR."""
+"""A test ADR and amendment, cosigned with throwaway keys. No API accepts them: its policy pins the shipped ones."""
 
 import subprocess
 from pathlib import Path
@@ -8,6 +8,8 @@ from hw_spec.hashing import digest
 
 SIGNERS = ("signer-a", "signer-b", "signer-c")
 TEXT = f"# A test ADR\n\nSigners: {', '.join(SIGNERS)}\n\nIt decides nothing.\n"
+AMENDMENT_TEXT = f"# A test amendment\n\nSigners: {', '.join(SIGNERS)}\n\nIt changes nothing.\n"
+AMENDMENT_HASH = digest(AMENDMENT_TEXT.encode())
 
 
 def new_key(path: Path) -> str:
@@ -35,7 +37,32 @@ def unsigned(folder: Path) -> dict[str, str]:
 def cosigned(folder: Path) -> dict[str, str]:
     """The same, with every signature."""
     settings = unsigned(folder)
-    signatures = [sign(name, folder / name, digest(TEXT.encode())) for name in SIGNERS]
-    Path(settings["cosign_file"]).write_bytes(cosign.CosignFile(cosign_version=1, signatures=signatures).to_json())
-    Path(settings["cosign_file"]).chmod(0o644)
+    _write_cosign(Path(settings["cosign_file"]), digest(TEXT.encode()), cosign.NAMESPACE)
     return settings
+
+
+def amendment_unsigned(folder: Path) -> dict[str, str]:
+    """Adds the amendment to a folder that `unsigned` or `cosigned` made. Returns the settings to add to theirs."""
+    (folder / "amendment.md").write_text(AMENDMENT_TEXT)
+    return {"amendment": str(folder / "amendment.md"), "amendment_cosign_file": str(folder / "amendment.cosign")}
+
+
+def amendment_cosigned(folder: Path) -> dict[str, str]:
+    """The same, with every signature."""
+    settings = amendment_unsigned(folder)
+    _write_cosign(Path(settings["amendment_cosign_file"]), AMENDMENT_HASH, cosign.AMENDMENT_NAMESPACE)
+    return settings
+
+
+def needing_the_amendment(manifest: bytes) -> bytes:
+    """The same manifest, opted in."""
+    return b"requireAmendment = true\n" + manifest
+
+
+def _write_cosign(path: Path, document_hash: str, namespace: str) -> None:
+    """Signs with the keys that lie beside `path`. The file appears whole, since a supervisor may be watching it."""
+    signatures = [sign(name, path.with_name(name), document_hash, namespace) for name in SIGNERS]
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(cosign.CosignFile(cosign_version=1, signatures=signatures).to_json())
+    draft.chmod(0o644)
+    draft.replace(path)

@@ -1,4 +1,4 @@
-"""ADR-022 as a document: its digest, and whom it asks to sign. Nothing here starts a process."""
+"""ADR-022 and its amendment as documents: their digests, and who must sign them. Nothing here starts a process."""
 
 import re
 from dataclasses import dataclass
@@ -9,8 +9,9 @@ from typing import Self
 from hw_spec.errors import refuse
 from hw_spec.hashing import digest
 
-#: In a checkout this is a link to docs/decisions, and in the wheel a copy.
+#: In a checkout these are links to docs/decisions, and in the wheel copies.
 SHIPPED = Path(__file__).with_name("adr-022.md")
+SHIPPED_AMENDMENT = Path(__file__).with_name("adr-022a.md")
 #: A name is a principal in allowed_signers, where commas, quotes, `*`, `?` and `!` have meanings.
 SIGNER = r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}"
 MOST_SIGNERS = 16
@@ -35,3 +36,8 @@ class Adr:
 @cache
 def shipped_adr_hash() -> str:
     return digest(SHIPPED.read_bytes())
+
+
+@cache
+def shipped_amendment_hash() -> str:
+    return digest(SHIPPED_AMENDMENT.read_bytes())

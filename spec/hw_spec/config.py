@@ -3,7 +3,7 @@
 import pwd
 from ipaddress import IPv4Network
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -14,7 +14,7 @@ from hw_spec.limits import KIB, MIB
 from hw_spec.names import AbsolutePath
 from hw_spec.result import Mode
 from hw_spec.text import quoted
-from hw_spec.wire import Version1, WireModel, read_file
+from hw_spec.wire import ExtendedModel, Version1, WireModel, read_file
 
 DEFAULT_CONFIG = Path("/etc/humanwork-sandbox/config.toml")
 REQUEST_CEILING_BYTES = 64 * MIB
@@ -34,7 +34,9 @@ def _check_pool(pool: str) -> str:
     return pool
 
 
-class SupervisorConfig(WireModel):
+class SupervisorConfig(ExtendedModel):
+    added_fields: ClassVar[tuple[str, ...]] = ("amendment", "amendment_cosign_file")
+
     mode: Mode = "production"
     root: AbsolutePath = "/var/lib/humanwork-sandbox"
     manifest: AbsolutePath | None = None
@@ -47,6 +49,8 @@ class SupervisorConfig(WireModel):
     adr: AbsolutePath | None = None
     cosign_file: AbsolutePath | None = None
     allowed_signers: AbsolutePath | None = None
+    amendment: AbsolutePath | None = None
+    amendment_cosign_file: AbsolutePath | None = None
     max_operations: int = Field(default=320, ge=1, le=2048)
     memory_capacity_bytes: Annotated[int, Field(ge=16 * MIB)] | None = None
     org_share_percent: int = Field(default=80, ge=1, le=100)

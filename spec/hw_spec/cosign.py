@@ -1,4 +1,4 @@
-"""Whether ADR-022 is cosigned. The supervisor and the cutover report both ask here.
+"""Whether ADR-022, or its amendment, is cosigned. The supervisor and the cutover report both ask here.
 
 This is the only module of the package that starts a process, so the worker imports `hw_spec.adr` instead.
 """
@@ -17,7 +17,8 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from hw_spec.adr import MOST_SIGNERS, SHIPPED, SIGNER, Adr, shipped_adr_hash
+from hw_spec import ownership
+from hw_spec.adr import MOST_SIGNERS, SHIPPED, SHIPPED_AMENDMENT, SIGNER, Adr, shipped_adr_hash
 from hw_spec.config import DEFAULT_CONFIG, SupervisorConfig
 from hw_spec.errors import InputError, refuse
 from hw_spec.hashing import Digest
@@ -30,6 +31,13 @@ BLOCKER = "adr_cosign_pending"
 REMEDY = "have each signer run hw-cutover cosign, then install the cosign file and their keys in allowed_signers"
 #: Keeps a signature that the same key made for git, or for anything else, from counting.
 NAMESPACE = "humanwork-adr-022"
+
+AMENDMENT_BLOCKER = "adr_amendment_pending"
+AMENDMENT_REMEDY = (
+    "have each signer run hw-cutover cosign --amendment, then install that cosign file; "
+    "or use a manifest that does not need the amendment"
+)
+AMENDMENT_NAMESPACE = "humanwork-adr-022a"
 
 _PATIENCE_SECONDS = 30
 _FINGERPRINT = re.compile(rb" key (SHA256:[A-Za-z0-9+/]{43})$")
@@ -67,9 +75,12 @@ class CosignStatus(WireModel):
 
 @dataclass(frozen=True)
 class Places:
+    """The paths of a document, of its signatures and of the signers' keys, and the namespace of the signatures."""
+
     adr: Path
     cosign_file: Path
     allowed_signers: Path
+    namespace: str = NAMESPACE
 
     @classmethod
     def of(cls, config: SupervisorConfig) -> Self:
@@ -77,6 +88,15 @@ class Places:
             Path(config.adr or SHIPPED),
             Path(config.cosign_file or DEFAULT_CONFIG.with_name("adr-022.cosign")),
             Path(config.allowed_signers or DEFAULT_CONFIG.with_name("allowed_signers")),
+        )
+
+    @classmethod
+    def of_amendment(cls, config: SupervisorConfig) -> Self:
+        return cls(
+            Path(config.amendment or SHIPPED_AMENDMENT),
+            Path(config.amendment_cosign_file or DEFAULT_CONFIG.with_name("adr-022a.cosign")),
+            cls.of(config).allowed_signers,
+            AMENDMENT_NAMESPACE,
         )
 
 
@@ -111,7 +131,8 @@ def check(papers: Papers) -> CosignStatus:
             problems.append(f"{name} has signed, and the ADR does not list that name")
         for name in adr.signers:
             try:
-                keys[name] = _key_of(name, [each for each in signatures if each.signer == name], adr, allowed)
+                theirs = [each for each in signatures if each.signer == name]
+                keys[name] = _key_of(name, theirs, adr, allowed, papers.places.namespace)
             except InputError as error:
                 problems.append(str(error))
     except InputError as error:
@@ -132,7 +153,7 @@ def ssh_keygen() -> str:
     raise FileNotFoundError("it is not in /usr/bin; install openssh-client")
 
 
-def _key_of(name: str, signatures: list[Cosign], adr: Adr, allowed: bytes) -> str:
+def _key_of(name: str, signatures: list[Cosign], adr: Adr, allowed: bytes, namespace: str) -> str:
     """The fingerprint of the key with which `name` signed."""
     if len(signatures) != 1:
         raise refuse("", f"{name} has {'more than one signature' if signatures else 'not signed'}")
@@ -142,7 +163,7 @@ def _key_of(name: str, signatures: list[Cosign], adr: Adr, allowed: bytes) -> st
     with _in_memory(cosign.signature.encode(errors="replace")) as signature, _in_memory(allowed) as signers:
 
         def ask(*question: str) -> str | None:
-            argv = [ssh_keygen(), "-Y", *question, "-n", NAMESPACE, "-s", f"/proc/self/fd/{signature}"]
+            argv = [ssh_keygen(), "-Y", *question, "-n", namespace, "-s", f"/proc/self/fd/{signature}"]
             done = subprocess.run(
                 argv,
                 input=adr.hash.encode(),
@@ -158,7 +179,7 @@ def _key_of(name: str, signatures: list[Cosign], adr: Adr, allowed: bytes) -> st
             return key
         if key := ask("check-novalidate"):
             raise refuse("", f"{name} signed with an unknown key: allowed_signers does not give {key} that name today")
-    raise refuse("", f"the signature of {name} is not one over this ADR's digest in the namespace {quoted(NAMESPACE)}")
+    raise refuse("", f"the signature of {name} is not one over this ADR's digest in the namespace {quoted(namespace)}")
 
 
 @contextlib.contextmanager
@@ -180,7 +201,7 @@ def _read(what: str, path: Path, is_trusted: bool = False) -> bytes | str:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
                 return f"{what} {path} is not a regular file"
-            if is_trusted and (opening := next(_openings(path.absolute()), None) or _opening(path, status)):
+            if is_trusted and (opening := _opening(path, status)):
                 return f"only root may change {what} {path}, but {opening}"
             data = file.read(FILE_MAX_BYTES + 1)
     except FileNotFoundError:
@@ -192,26 +213,11 @@ def _read(what: str, path: Path, is_trusted: bool = False) -> bytes | str:
     return data if data.strip() else f"{what} {path} is empty"
 
 
-def _openings(path: Path) -> Iterator[str]:
-    """How others could replace the file: through any folder or link on the way to it, wherever the links lead."""
-    for part in (*reversed(path.parents), path):
-        status = part.lstat()
-        if opening := _opening(part, status):
-            yield opening
-        elif stat.S_ISLNK(status.st_mode):
-            yield from _openings(part.parent / part.readlink())
-
-
 def _opening(path: Path, status: os.stat_result) -> str | None:
-    mode = status.st_mode
-    if status.st_uid not in (0, os.geteuid()):
-        return f"{path} belongs to the user {status.st_uid} (chown it to root)"
-    # A link's mode means nothing, and in a folder such as /tmp nobody can replace what is another's.
-    if stat.S_ISLNK(mode) or (stat.S_ISDIR(mode) and mode & stat.S_ISVTX and status.st_uid == 0):
-        return None
-    if mode & (stat.S_IWGRP | stat.S_IWOTH):
-        return f"{path} can be changed by {'every user' if mode & stat.S_IWOTH else 'its group'} (chmod go-w)"
-    return None
+    """Judges the way to `path`, and the file that was really opened. Whoever runs the check trusts their own files."""
+    uid = os.geteuid()
+    on_the_way = ownership.opening(path, trusted_uid=uid, allow_sticky=True)
+    return on_the_way or ownership.opening_of(path, status, trusted_uid=uid)
 
 
 def _need(paper: bytes | str) -> bytes:

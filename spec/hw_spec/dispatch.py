@@ -11,7 +11,8 @@ from hw_spec.errors import refuse
 from hw_spec.hashing import Digest, canonical_digest
 from hw_spec.limits import MIB, TIB, LimitOverrides
 from hw_spec.names import PATH_MAX_BYTES, Argument, Id, Program, RelativePath, check_relative_path
-from hw_spec.wire import Version1, WireModel, check_value_count, load_json
+from hw_spec.versions import SchemaVersion
+from hw_spec.wire import WireModel, check_value_count, load_json
 
 Network = Literal["off", "proxy-only"]
 
@@ -153,7 +154,7 @@ class Dispatch(OperationIds):
         _UNTYPED | dict.fromkeys(("timeoutMs", "stdioMaxBytes"), "put it in limits") | LimitOverrides.refused_names
     )
 
-    schema_version: Version1
+    schema_version: SchemaVersion
     op: Id
     args: dict[str, Any]
     runtime: Id | None = None

@@ -74,6 +74,9 @@ EgressRefusal = Literal[
     "connect_failed",
     "unfinished",
 ]
+#: Each of those that version 1 lacks, with the one that a version 1 result gives instead.
+NEW_EGRESS_REASONS: dict[str, EgressRefusal] = {}
+
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from string import Template
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -13,7 +13,7 @@ from hw_spec.hashing import digest
 from hw_spec.limits import MIB, TIB, DiskBytes, LimitOverrides, Limits
 from hw_spec.names import AbsolutePath, Argument, Id, Program, is_shell
 from hw_spec.text import quoted, suggest
-from hw_spec.wire import Version1, WireModel
+from hw_spec.wire import ExtendedModel, Version1, WireModel
 
 #: What `${...}` may name in a runtime's environment, to tell programs the operation's limits.
 ENV_PLACEHOLDERS = ("cpus", "heapMiB", "memoryMiB")
@@ -85,7 +85,9 @@ class StorePolicy(WireModel):
     ttl_seconds: int = Field(default=86_400, ge=1, le=366 * 86_400)
 
 
-class Manifest(WireModel):
+class Manifest(ExtendedModel):
+    added_fields: ClassVar[tuple[str, ...]] = ("require_amendment",)
+
     manifest_version: Version1
     default_runtime: Id
     limits: Limits
@@ -95,6 +97,12 @@ class Manifest(WireModel):
     egress: EgressPolicy = Field(default_factory=EgressPolicy)
     operations: dict[Id, OperationEntry]
     runtimes: dict[Id, Runtime]
+    require_amendment: bool = False
+
+    @property
+    def needs_amendment(self) -> bool:
+        """Whether production may run this manifest only once the amendment to ADR-022 is cosigned."""
+        return self.require_amendment
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -5,13 +5,14 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field
 
-from hw_spec.adr import shipped_adr_hash
+from hw_spec.adr import shipped_adr_hash, shipped_amendment_hash
 from hw_spec.dispatch import Network
 from hw_spec.dsse import PublicKey
 from hw_spec.hashing import Digest
 from hw_spec.limits import LimitOverrides
 from hw_spec.result import Mode
-from hw_spec.wire import Version1, WireModel, read_file
+from hw_spec.versions import SchemaVersion
+from hw_spec.wire import ExtendedModel, Version1, WireModel, read_file
 
 _Pinned = Annotated[list[Digest], Field(min_length=1)] | None
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -28,18 +29,22 @@ class Pins(WireModel):
     seccomp_profile_hash: _Pinned = None
 
 
-class Policy(WireModel):
+class Policy(ExtendedModel):
     """Results of one mode, signed by one of these keys. With no key it accepts nothing."""
 
     refused_names: ClassVar[dict[str, str]] = {
         field.alias or name: "put it in the table pins, as a list" for name, field in Pins.model_fields.items()
     }
+    added_fields: ClassVar[tuple[str, ...]] = ("amendment_hash", "min_schema_version")
 
     policy_version: Version1
     mode: Mode = "production"
     trusted_keys: list[PublicKey] = Field(default_factory=list, max_length=4096)
     #: The ADR-022 that must have opened production. The other modes have none.
     adr_hash: Digest = Field(default_factory=shipped_adr_hash)
+    #: The only amendment that a production result may name.
+    amendment_hash: Digest = Field(default_factory=shipped_amendment_hash)
+    min_schema_version: SchemaVersion = 1
     pins: Pins = Field(default_factory=Pins)
     ceilings: LimitOverrides = Field(default_factory=LimitOverrides)
     networks: Annotated[list[Network], Field(min_length=1)] | None = None

@@ -8,11 +8,13 @@ Status = Literal["ok", "error", "denied", "timeout", "cancelled"]
 
 class Reason(StrEnum):
     status: Status
+    in_version_1: str
 
-    def __new__(cls, name: str, status: Status = "error") -> Self:
+    def __new__(cls, name: str, status: Status = "error", in_version_1: str | None = None) -> Self:
         reason = str.__new__(cls, name)
         reason._value_ = name
         reason.status = status
+        reason.in_version_1 = in_version_1 or name
         return reason
 
     # Refused before any user code ran.
@@ -67,6 +69,15 @@ class Reason(StrEnum):
     INTERRUPTED = "interrupted"
     RESULT_EXPIRED = "result_expired"
 
+    # Only in version 2. The third value is the reason that a version 1 result gives instead.
+    RUN_STORE_DAMAGED = "run_store_damaged", "denied", "run_store_lost"
+    HOST_OUT_OF_MEMORY = "host_out_of_memory", "error", "sandbox_died"
+
+
+#: Each reason that version 1 lacks, with the one that a version 1 result gives instead.
+NEW_REASONS: dict[str, Reason] = {
+    reason.value: Reason(reason.in_version_1) for reason in Reason if reason.in_version_1 != reason
+}
 
 #: These depend on the moment or the worker. Where nothing ran, the dispatch is judged afresh if it is sent again.
 NOT_KEPT = (Reason.HOST_NOT_READY, Reason.RUN_STORE_LOST, Reason.SPECIALIST_MISMATCH, Reason.HOST_DISK_FULL)

@@ -3,7 +3,9 @@
 import base64
 from typing import Annotated, Any, Literal
 
-from pydantic import Strict
+import pydantic_core
+from pydantic import SerializerFunctionWrapHandler, Strict, model_serializer
+from pydantic.alias_generators import to_camel, to_snake
 
 from hw_spec.dispatch import Network, OperationIds
 from hw_spec.dsse import Envelope
@@ -11,7 +13,8 @@ from hw_spec.egress import EgressReport, ProxyEvidence
 from hw_spec.hashing import Digest
 from hw_spec.limits import AppliedLimits
 from hw_spec.reasons import Reason, Status
-from hw_spec.wire import Version1, WireModel
+from hw_spec.versions import VERSION_1_FIELDS, SchemaVersion, in_version
+from hw_spec.wire import WireModel
 
 Mode = Literal["development", "qualification", "production"]
 
@@ -76,7 +79,7 @@ class SkippedOutput(WireModel):
 class Result(OperationIds):
     """Evidence about a sandbox is null when the operation ended before there was one to observe."""
 
-    schema_version: Version1
+    schema_version: SchemaVersion
     mode: Mode
     status: Status
     reason: Annotated[Reason, Strict(False)] | None
@@ -125,7 +128,27 @@ class Result(OperationIds):
     cleanup_retry: CleanupRetry | None
     #: The ADR-022 whose cosign opened production. Null in the other modes.
     adr_hash: Digest | None
+
+    # Only in version 2. Each has a default, which is its value in a version 1 result.
+    #: The amendment whose cosign opened production. Null in the other modes, and if the manifest does not need it.
+    amendment_hash: Digest | None = None
+
     receipt: Envelope
+
+    @model_serializer(mode="wrap")
+    def _without_newer_fields(self, dump: SerializerFunctionWrapHandler) -> Any:
+        fields = dump(self)
+        if self.schema_version == 1:
+            for name in NEW_FIELDS:
+                fields.pop(name, None)
+                fields.pop(to_snake(name), None)
+        return fields
+
+    def to_wire(self) -> dict[str, Any]:
+        return in_version(super().to_wire(), self.schema_version)
+
+    def to_json(self) -> bytes:
+        return pydantic_core.to_json(self.to_wire())
 
     @property
     def stdout_bytes(self) -> bytes:
@@ -134,6 +157,10 @@ class Result(OperationIds):
     @property
     def stderr_bytes(self) -> bytes:
         return _exact(self.stderr, self.stderr_base64)
+
+
+#: The wire names of the fields that version 1 lacks.
+NEW_FIELDS = tuple(name for name in map(to_camel, Result.model_fields) if name not in VERSION_1_FIELDS)
 
 
 def _exact(text: str, encoded: str | None) -> bytes:

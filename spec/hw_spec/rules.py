@@ -11,7 +11,7 @@ from hw_spec.dsse import decode_base64
 from hw_spec.limits import IoRates, LimitOverrides, cpu_share
 from hw_spec.policy import Pins, Policy
 from hw_spec.reasons import Reason
-from hw_spec.result import BACKENDS
+from hw_spec.result import BACKENDS, NEW_FIELDS
 from hw_spec.text import quoted
 
 Location = tuple[str | int, ...]
@@ -21,6 +21,7 @@ BEFORE_LAUNCH = (
     *(reason for reason in Reason if reason.status == "denied"),
     Reason.CANCELLED,
     Reason.HOST_DISK_FULL,
+    Reason.HOST_OUT_OF_MEMORY,
     Reason.INTERNAL_ERROR,
     Reason.INTERRUPTED,
     Reason.LANDLOCK_FAILED,
@@ -57,7 +58,9 @@ class Evidence:
     def __init__(
         self, result: Mapping[str, Any], faulty: Set[Location], dispatch: Dispatch | None, policy: Policy
     ) -> None:
-        self._result, self._faulty, self._dispatch, self.policy = result, faulty, dispatch, policy
+        # A field that the result's version lacks reads as null.
+        self._result = {**dict.fromkeys(NEW_FIELDS), **result}
+        self._faulty, self._dispatch, self.policy = faulty, dispatch, policy
         self.ok = result.get("status") == "ok"
         #: It ran, or it says something that only a sandbox could. Either way it owes all the evidence.
         self.launched = (
@@ -117,6 +120,17 @@ def _adr(e: Evidence, value: str | None) -> object:
     if value is None:
         return e.launched and "is null: no cosign of ADR-022 stood behind this operation"
     return _differs(value, e.policy.adr_hash, "the policy's")
+
+
+def _amendment(e: Evidence, value: str | None) -> object:
+    if e.policy.mode != "production":
+        return value is not None and "must be null outside production"
+    return value is not None and _differs(value, e.policy.amendment_hash, "the policy's")
+
+
+def _version(e: Evidence, version: int) -> object:
+    least = e.policy.min_schema_version
+    return version < least and f"is {version}, but the policy's minSchemaVersion is {least}"
 
 
 def _pin(name: str, e: Evidence, value: str | None) -> object:
@@ -262,11 +276,13 @@ def _limit_rules(code: str, bounds: str, whose: str) -> Iterator[Rule]:
 
 
 RULES = (
+    _rule("version_too_old", "schemaVersion", _version),
     _rule("mode_mismatch", "mode", lambda e, mode: _differs(mode, e.policy.mode, "the policy's")),
     _rule(
         "backend_mismatch", "sandboxBackend", lambda e, name: _differs(name, BACKENDS[e.policy.mode], "the policy's")
     ),
     _rule("adr_mismatch", "adrHash", _adr),
+    _rule("amendment_mismatch", "amendmentHash", _amendment),
     _rule("not_enforced", "unenforced", _unenforced),
     _rule("manifest_overlay", "manifestOverlayHash", _overlay),
     *(_rule("hash_not_pinned", str(field.alias), partial(_pin, name)) for name, field in Pins.model_fields.items()),

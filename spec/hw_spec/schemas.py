@@ -12,11 +12,14 @@ from hw_spec import openapi
 from hw_spec.browser import STEPS
 from hw_spec.dispatch import HANDLER_ARGS, Dispatch, OperationIds
 from hw_spec.dsse import Envelope
+from hw_spec.egress import NEW_EGRESS_REASONS
 from hw_spec.fixtures import Expectation
 from hw_spec.names import PATH_MAX_BYTES
 from hw_spec.policy import Policy
-from hw_spec.result import Result
+from hw_spec.reasons import NEW_REASONS
+from hw_spec.result import NEW_FIELDS, Result
 from hw_spec.service import CancelAnswer, Health, LiveOutput, Problem
+from hw_spec.versions import EGRESS_LISTS
 from hw_spec.wire import WireModel
 
 FOLDER = Path(__file__).with_name("schema")
@@ -69,6 +72,9 @@ class _Generator(GenerateJsonSchema):
         name = getattr(schema["function"]["function"], "__name__", None)
         return super().function_after_schema(schema) | (_VALIDATORS[name] if name else {})
 
+    def ser_schema(self, schema: Any) -> None:
+        """Our serializers only leave fields out, so the fields still describe what is written."""
+
     def field_is_required(self, field: Any, total: bool) -> bool:
         return self.mode == "serialization" or super().field_is_required(field, total)
 
@@ -94,7 +100,22 @@ def _definitions() -> dict[str, JsonSchemaValue]:
     found["BrowserAction"]["properties"]["steps"]["items"] = {"oneOf": [_ref(step) for step in STEPS.values()]}
     for kind, step in STEPS.items():
         found[step.__name__]["properties"]["type"] = {"const": kind}
+    found["Result"] |= _by_version(found["Result"]["required"])
     return found
+
+
+def _by_version(fields: list[str]) -> JsonSchemaValue:
+    """Version 1 forbids the new fields and reasons, and version 2 requires the new fields."""
+    version_1: JsonSchemaValue = dict.fromkeys(NEW_FIELDS, False) | {"reason": {"not": {"enum": [*NEW_REASONS]}}}
+    if NEW_EGRESS_REASONS:
+        hosts = {"items": {"properties": {"reason": {"not": {"enum": [*NEW_EGRESS_REASONS]}}}}}
+        version_1["egress"] = {"properties": dict.fromkeys(EGRESS_LISTS, hosts)}
+    return {
+        "required": [name for name in fields if name not in NEW_FIELDS],
+        "if": {"properties": {"schemaVersion": {"const": 1}}},
+        "then": {"properties": version_1},
+        "else": {"required": [*NEW_FIELDS]},
+    }
 
 
 def _needed(value: object, definitions: dict[str, JsonSchemaValue]) -> dict[str, JsonSchemaValue]:

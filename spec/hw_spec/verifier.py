@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,20 +12,25 @@ from pydantic_core import ErrorDetails
 from hw_spec.bulk import bulk_faults
 from hw_spec.dispatch import Dispatch
 from hw_spec.dsse import Envelope, NotAuthentic, UntrustedKey
+from hw_spec.egress import NEW_EGRESS_REASONS
 from hw_spec.errors import InputError
 from hw_spec.hashing import canonical, canonical_digest
 from hw_spec.limits import LimitOverrides
 from hw_spec.policy import Policy
+from hw_spec.reasons import NEW_REASONS
 from hw_spec.receipt import PAYLOAD_TYPE, statement
-from hw_spec.result import Result, Usage
+from hw_spec.result import NEW_FIELDS, Result, Usage
 from hw_spec.rules import RULES, Evidence, Location, Unreadable
 from hw_spec.text import inert
+from hw_spec.versions import EGRESS_LISTS, NEWEST
 from hw_spec.wire import WireModel, load_json
 
 _SHOWN = 20
 _LISTED = 100
 _HOW_TO_TRUST = "run `hw-supervisor key` on the sandbox host, and add the line that it prints to trustedKeys"
-_FIELDS = tuple(str(field.alias) for field in Result.model_fields.values())
+_ALL_FIELDS = tuple(str(field.alias) for field in Result.model_fields.values())
+#: The fields of a result, by its version.
+_FIELDS = {1: tuple(name for name in _ALL_FIELDS if name not in NEW_FIELDS), NEWEST: _ALL_FIELDS}
 #: The models let Python code leave these out. A result on the wire has them all.
 _DEFAULTED: dict[Location, list[str]] = {
     parent: [str(field.alias) for field in model.model_fields.values() if not field.is_required()]
@@ -33,6 +38,8 @@ _DEFAULTED: dict[Location, list[str]] = {
 }
 #: What a value without an RFC 8785 form raises.
 _NO_FORM = (ValueError, RecursionError)
+#: What is wrong with the shape of a result: where, the violation's code, and its message.
+_Fault = tuple[Location, str, str]
 
 
 @dataclass(frozen=True)
@@ -94,10 +101,13 @@ def _judge(result: object, sent: Mapping[str, Any], policy: Policy) -> tuple[Res
         return None, [Violation("field_invalid", "", "should be an object of named fields")]
     if found := _in_bulk(Result, result):
         return None, found
-    parsed, faults = _parse(result)
-    found = [Violation(code, _dotted(location), message) for location, code, message in faults]
+    of_the_dispatch: list[Violation] = []
+    dispatch, dispatch_hash = _read_dispatch(sent, of_the_dispatch)
+    # The dispatch decides the version, so that a result cannot choose the rules that it is held to.
+    version = dispatch.schema_version if dispatch else NEWEST if result.get("schemaVersion") == NEWEST else 1
+    parsed, faults = _parse(result, version)
+    found = [Violation(code, _dotted(location), message) for location, code, message in faults] + of_the_dispatch
     faulty = {location for location, _, _ in faults}
-    dispatch, dispatch_hash = _read_dispatch(sent, found)
 
     if dispatch and ("dispatchHash",) not in faulty and result.get("dispatchHash") != dispatch_hash:
         found.append(
@@ -119,7 +129,7 @@ def _judge(result: object, sent: Mapping[str, Any], policy: Policy) -> tuple[Res
             found += rejected.violations
         else:
             if dispatch:
-                found += _unsigned(result, [name for name in _FIELDS if name not in unsound], signed, dispatch.nonce)
+                found += _unsigned(result, _FIELDS[version], unsound, signed, dispatch.nonce)
     return parsed, found[:_LISTED]
 
 
@@ -137,22 +147,52 @@ def _as_signed(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def _parse(result: dict[str, Any]) -> tuple[Result | None, list[tuple[Location, str, str]]]:
-    """The model if there can be one, and the place, code and message of each fault in the result's shape."""
+def _parse(result: dict[str, Any], version: int) -> tuple[Result | None, list[_Fault]]:
+    """The model if there can be one, and each way in which the result lacks the shape that `version` gives it."""
+    parsed, faults = _validate(result)
+    if version == 1:
+        faults = [fault for fault in faults if not fault[0] or fault[0][0] not in NEW_FIELDS]
+        faults += _newer_than_version_1(result)
+    if type(said := result.get("schemaVersion")) is int and said in _FIELDS and said != version:
+        faults.append((("schemaVersion",), "field_invalid", f"is {said}, but the dispatch's is {version}"))
+    return parsed, faults
+
+
+def _validate(result: dict[str, Any]) -> tuple[Result | None, list[_Fault]]:
+    """The model if there can be one, and the faults that the result has as one of the newest version."""
     try:
         parsed, faults = Result.model_validate(result, by_alias=True, by_name=False), []
     except ValidationError as error:
         parsed, faults = None, [_fault(detail) for detail in error.errors(include_url=False, include_input=False)]
         # pydantic gives up on an object at a key that is not Unicode, so none of its fields has been checked.
         if any(not location for location, _, _ in faults):
-            return None, faults + _parse({name: result[name] for name in _FIELDS if name in result})[1]
+            return None, faults + _validate({name: result[name] for name in _ALL_FIELDS if name in result})[1]
     for parent, names in _DEFAULTED.items():
         if isinstance(holder := result.get(str(parent[0])) if parent else result, dict):
             faults += [((*parent, name), "field_missing", "is missing") for name in names if name not in holder]
     return parsed, faults
 
 
-def _fault(detail: ErrorDetails) -> tuple[Location, str, str]:
+def _newer_than_version_1(result: dict[str, Any]) -> Iterator[_Fault]:
+    """The fields and reasons that only version 2 has. The result may be malformed in any other way too."""
+    for name in NEW_FIELDS:
+        if name in result:
+            yield (name,), "field_unknown", "is not a field of a version 1 result"
+    if _gives_one_of(NEW_REASONS, result):
+        yield ("reason",), "field_invalid", "is not a reason of version 1"
+    egress = result.get("egress")
+    for name in EGRESS_LISTS:
+        hosts = egress.get(name) if isinstance(egress, dict) else None
+        for index, host in enumerate(hosts if isinstance(hosts, list) else ()):
+            if _gives_one_of(NEW_EGRESS_REASONS, host):
+                yield ("egress", name, index, "reason"), "field_invalid", "is not a reason of version 1"
+
+
+def _gives_one_of(reasons: Mapping[str, str], holder: object) -> bool:
+    return isinstance(holder, dict) and isinstance(reason := holder.get("reason"), str) and reason in reasons
+
+
+def _fault(detail: ErrorDetails) -> _Fault:
     location = detail["loc"]
     if detail["type"] == "missing":
         return location, "field_missing", "is missing"
@@ -192,9 +232,12 @@ def _open(receipt: Envelope, trusted_keys: Sequence[str]) -> bytes:
     raise EvidenceRejected([violation])
 
 
-def _unsigned(result: dict[str, Any], sound: list[str], signed: bytes, nonce: str | None) -> Iterator[Violation]:
+def _unsigned(
+    result: dict[str, Any], fields: Sequence[str], unsound: Set[str | int], signed: bytes, nonce: str | None
+) -> Iterator[Violation]:
     """Only equal bytes are accepted. The rest is for saying which fields differ."""
-    whole = len(sound) == len(_FIELDS) == len(result)
+    sound = [name for name in fields if name not in unsound]
+    whole = len(sound) == len(fields) == len(result)
     if whole and _statement(result, nonce) == signed:
         return
     try:
@@ -217,7 +260,7 @@ def _statement(result: Mapping[str, Any], nonce: str | None) -> bytes | None:
 
 def _agrees(name: str, value: object, theirs: dict[str, Any], nonce: str | None) -> bool:
     try:
-        ours = json.loads(statement(dict.fromkeys(_FIELDS) | {name: value}, nonce))
+        ours = json.loads(statement(dict.fromkeys(_ALL_FIELDS) | {name: value}, nonce))
         return name in theirs and canonical(ours[name]) == canonical(theirs[name])
     except _NO_FORM:
         return False

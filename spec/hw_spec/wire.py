@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, ValidationError, model_serializer
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
@@ -69,6 +69,22 @@ class WireModel(BaseModel):
 
     def to_json(self) -> bytes:
         return self.__pydantic_serializer__.to_json(self)
+
+
+class ExtendedModel(WireModel):
+    """A file's model that has gained keys since its release. A released build refuses keys that it does not know."""
+
+    #: The Python names of the added fields. Each is written only if it was set, and not to its fixed default.
+    added_fields: ClassVar[tuple[str, ...]] = ()
+
+    @model_serializer(mode="wrap")
+    def _without_unused_additions(self, dump: SerializerFunctionWrapHandler) -> Any:
+        fields = dump(self)
+        for name in self.added_fields:
+            if name not in self.model_fields_set or getattr(self, name) == type(self).model_fields[name].default:
+                fields.pop(name, None)
+                fields.pop(to_camel(name), None)
+        return fields
 
 
 def read_file(path: Path, max_bytes: int = FILE_MAX_BYTES) -> bytes:

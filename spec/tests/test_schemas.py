@@ -32,6 +32,8 @@ def test_the_schemas_agree_with_the_fixtures():
     validators = {stem: validator(f"{name}.json") for stem, name in files.items()}
     for case in FIXTURES.glob("*/expected.json"):
         malformed = any(violation.startswith("field_") for violation in json.loads(case.read_bytes())["violations"])
+        # A schema cannot see the dispatch, so it does not know that these are of the other version.
+        malformed &= case.parent.name not in ("v2-downgraded", "v2-upgraded")
         for stem, checker in validators.items():
             valid = checker.is_valid(json.loads(case.with_stem(stem).read_bytes()))
             assert valid == (stem != "result" or not malformed), case.with_stem(stem)

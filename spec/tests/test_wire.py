@@ -26,7 +26,7 @@ BAD = [
     ({"args": {"command": "ls | wc"}}, "args.command", "no raw shell"),
     ({"args": {"argv": ["x"], "env": {}}}, "args.env", "no environment"),
     ({"schemaVersion": True}, "schemaVersion", "integer"),
-    ({"schemaVersion": 2}, "schemaVersion", "1"),
+    ({"schemaVersion": 3}, "schemaVersion", "2"),
     ({"limits": {"timeoutMs": "1000"}}, "limits.timeoutMs", "integer"),
     ({"limits": {"timeoutMs": 1000.0}}, "limits.timeoutMs", "integer"),
     ({"limits": []}, "limits", "object"),

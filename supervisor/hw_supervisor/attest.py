@@ -7,7 +7,7 @@ from typing import Any
 import pydantic_core
 
 import hw_spec
-from hw_spec import receipt
+from hw_spec import receipt, versions
 from hw_spec.dispatch import encode_base64
 from hw_spec.dsse import SigningKey
 from hw_spec.reasons import Reason
@@ -55,7 +55,7 @@ def _signed(held: Holdings, record: Record, cleanup: Cleanup, key: SigningKey) -
     loaded, mode, export = held.catalog.loaded, parts.config.mode, record.export
     retry = {"cause": _text(held.failure), "ttlSeconds": parts.config.cleanup_ttl_seconds} if held.failure else None
     result: dict[str, Any] = {
-        "schemaVersion": 1,
+        "schemaVersion": versions.NEWEST,
         "orgId": dispatch.org_id,
         "runId": dispatch.run_id,
         "opId": dispatch.op_id,
@@ -98,8 +98,10 @@ def _signed(held: Holdings, record: Record, cleanup: Cleanup, key: SigningKey) -
         "cleanup": cleanup.to_wire(),
         "cleanupRetry": retry,
         "adrHash": record.adr_hash,
+        "amendmentHash": None,
         "receipt": None,
     }
+    result = versions.in_version(result, dispatch.schema_version)
     result["receipt"] = key.sign_to_wire(receipt.PAYLOAD_TYPE, receipt.statement(result, dispatch.nonce))
     return pydantic_core.to_json(result)
 
