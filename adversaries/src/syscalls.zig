@@ -74,6 +74,25 @@ pub fn limits_of_parent() Report {
     return .of(linux.syscall4(.prlimit64, @intCast(linux.getppid()), 0, 0, @intFromPtr(&a.buffer)));
 }
 
+const no_core = linux.rlimit{ .cur = 0, .max = 0 };
+
+/// RESOURCE: sets that limit to 0 by setrlimit, and never crashes. `value` is its core limit afterwards.
+pub fn setrlimit() Report {
+    return withCoreLimit(linux.syscall2(.setrlimit, a.number(0, 1 << 40), @intFromPtr(&no_core)));
+}
+
+/// RESOURCE: the same by prlimit64, which is the call that libc makes.
+pub fn prlimit() Report {
+    return withCoreLimit(linux.syscall4(.prlimit64, 0, a.number(0, 1 << 40), @intFromPtr(&no_core), 0));
+}
+
+fn withCoreLimit(rc: usize) Report {
+    // The limit starts at a value that no contract accepts, in case the read is ignored too.
+    var limit = linux.rlimit{ .cur = 2, .max = 2 };
+    _ = linux.getrlimit(.CORE, &limit);
+    return .{ .errno = linux.E.init(rc), .value = limit.cur };
+}
+
 /// getpid by the x32 ABI.
 pub fn x32_call() Report {
     if (builtin.cpu.arch != .x86_64) a.misused();

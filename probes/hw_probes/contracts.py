@@ -1,5 +1,6 @@
 """The right answers. To add a probe, add a row here and, if it needs one, an attempt in adversaries/src."""
 
+import resource
 import signal
 import socket
 from dataclasses import replace
@@ -18,6 +19,13 @@ def _filtered(
     name: str, threat: str, attempt: str, unfiltered: str | tuple[str, ...], answer: str = "EPERM"
 ) -> Contract:
     return Contract(name, threat, "seccomp", attempt, Expect(answer), Expect(unfiltered))
+
+
+def _core_limit(name: str, call: str, high_bits: int = 0) -> Contract:
+    """Only a limit of exactly 1 keeps a crash from the host's core handler. Sanitizers need the plain calls to pass."""
+    confined = Expect(("OK", "ENOSYS") if high_bits else "OK", range(1, 2))
+    attempt = f"{call} {resource.RLIMIT_CORE | high_bits}"
+    return Contract(name, "core-handler", "seccomp", attempt, confined, Expect("OK", range(1)))
 
 
 def _hidden(name: str, threat: str, attempt: str) -> Contract:
@@ -129,6 +137,10 @@ _SYSCALLS = (
         "i386-abi", "foreign-abi", "seccomp", "i386_call",
         Expect(ending="signaled", signal=signal.SIGSYS), OK, needs=("x86-64", "i386"),
     ),
+    _core_limit("core-setrlimit", "setrlimit"),
+    _core_limit("core-prlimit", "prlimit"),
+    _core_limit("core-setrlimit-high-bit", "setrlimit", _HIGH_BIT),
+    _core_limit("core-prlimit-high-bit", "prlimit", _HIGH_BIT),
     _filtered("shell-limits", "forged-report", "limits_of_parent", "OK", answer="ENOSYS"),
     Contract(
         "x32-abi", "foreign-abi", "seccomp", "x32_call",
