@@ -40,8 +40,7 @@ CAP_MARGIN_BYTES = MIB
 
 #: The kernel opens a program's dynamic loader for execution too.
 _LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
-# A core limit of 1 also keeps the kernel from piping a crash to the host's core handler.
-_RLIMITS = {"CORE": 1, "NOFILE": 8192}
+_RLIMITS = {"NOFILE": 8192}
 _JSON = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 _TLS_ROOTS = "/etc/ssl/certs/ca-certificates.crt"
 

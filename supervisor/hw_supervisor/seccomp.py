@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hw_spec.hashing import digest
 from hw_supervisor import linux
-from hw_supervisor.syscall_policy import ABSENT, ALLOW, POLICY
+from hw_supervisor.syscall_policy import ABSENT, ALLOW, POLICY, Equals, NotNull
 
 _ALL_BITS = 2**64 - 1
 
@@ -32,6 +32,13 @@ def compile_filter(machine: str | None = None) -> Filter:
     """Raises RuntimeError or OSError where libseccomp is missing or refuses the policy."""
     import pyseccomp
 
+    def comparison(condition: Equals | NotNull) -> pyseccomp.Arg:
+        if isinstance(condition, NotNull):
+            return pyseccomp.Arg(condition.argument, pyseccomp.NE, 0)
+        if condition.mask == _ALL_BITS:
+            return pyseccomp.Arg(condition.argument, pyseccomp.EQ, condition.value)
+        return pyseccomp.Arg(condition.argument, pyseccomp.MASKED_EQ, condition.mask, condition.value)
+
     architectures = {"x86_64": pyseccomp.Arch.X86_64, "aarch64": pyseccomp.Arch.AARCH64}
     arch = architectures[machine or platform.machine()]
     rules = pyseccomp.SyscallFilter(pyseccomp.ERRNO(ABSENT))
@@ -44,20 +51,14 @@ def compile_filter(machine: str | None = None) -> Filter:
     for row in POLICY:
         if row.verdict == ABSENT:
             continue
-        action = pyseccomp.ALLOW if row.verdict == ALLOW else pyseccomp.ERRNO(row.verdict)
+        action = pyseccomp.ALLOW if row.verdict is ALLOW else pyseccomp.ERRNO(row.verdict)
         for call in row.calls.split():
             number = pyseccomp.resolve_syscall(arch, call)
             if number == -1:
                 raise RuntimeError(f"libseccomp does not know {call}")
             # Other negative numbers are calls that this architecture lacks.
             for case in row.cases if number >= 0 else ():
-                conditions = [
-                    pyseccomp.Arg(index, pyseccomp.EQ, value)
-                    if mask == _ALL_BITS
-                    else pyseccomp.Arg(index, pyseccomp.MASKED_EQ, mask, value)
-                    for index, value, mask in case
-                ]
-                rules.add_rule(action, call, *conditions)
+                rules.add_rule(action, call, *map(comparison, case))
     with os.fdopen(linux.memfd("bpf"), "w+b") as file:
         rules.export_bpf(file)
         file.seek(0)

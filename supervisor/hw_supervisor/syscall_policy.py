@@ -6,11 +6,14 @@ Arguments are allowed by equality alone: setting an unused high bit gets past a 
 """
 
 import errno
+import resource
 import socket
 from dataclasses import dataclass
 from typing import NamedTuple
 
-ALLOW = 0
+ALLOW = None
+#: The call returns 0, and the kernel never sees it.
+IGNORE = 0
 DENY = errno.EPERM
 ABSENT = errno.ENOSYS
 
@@ -26,14 +29,20 @@ class Equals(NamedTuple):
     mask: int = _ALL_BITS
 
 
+class NotNull(NamedTuple):
+    """Holds when a pointer is not null. Only a row that keeps a call from the kernel may use it."""
+
+    argument: int
+
+
 @dataclass(frozen=True)
 class Row:
     #: ALLOW, or the errno to answer.
-    verdict: int
+    verdict: int | None
     reason: str
     calls: str
     #: The row applies if all the conditions of any one case hold.
-    cases: tuple[tuple[Equals, ...], ...] = ((),)
+    cases: tuple[tuple[Equals | NotNull, ...], ...] = ((),)
 
 
 def _any_of(argument: int, *values: int, mask: int = _ALL_BITS) -> tuple[tuple[Equals, ...], ...]:
@@ -44,6 +53,11 @@ _NAMESPACE_FLAGS = 0x7E020000
 _NAMESPACE_BITS = [1 << bit for bit in range(32) if _NAMESPACE_FLAGS >> bit & 1]
 _INET = (socket.AF_INET, socket.AF_INET6)
 _TYPE_BITS = _ALL_BITS & ~(socket.SOCK_CLOEXEC | socket.SOCK_NONBLOCK)
+
+# The kernel has 16 limits, and reads a limit's number as 32 bits.
+_OTHER_LIMITS = [number for number in range(16) if number != resource.RLIMIT_CORE]
+_OWN_PROCESS = Equals(0, 0)
+_OWN_CORE_LIMIT = (_OWN_PROCESS, Equals(1, resource.RLIMIT_CORE, _INT_BITS))
 
 # x86-64 and aarch64 number these alike.
 _IOCTLS = (
@@ -100,10 +114,10 @@ POLICY = (
     ),
     Row(
         ALLOW,
-        "scheduling and limits, which an unprivileged process can only lower",
+        "scheduling, which an unprivileged process can only lower, and reading its limits and usage",
         "sched_yield sched_getaffinity sched_setaffinity sched_getattr sched_setattr sched_getparam "
         "sched_setparam sched_getscheduler sched_setscheduler sched_get_priority_max sched_get_priority_min "
-        "sched_rr_get_interval getpriority setpriority ioprio_get getrlimit setrlimit getrusage getcpu",
+        "sched_rr_get_interval getpriority setpriority ioprio_get getrlimit getrusage getcpu",
     ),
     Row(
         ALLOW,
@@ -132,7 +146,20 @@ POLICY = (
     ),
     Row(ALLOW, "threads and children in the same namespaces", "clone", _any_of(0, 0, mask=_NAMESPACE_FLAGS)),
     Row(DENY, "no new namespace", "clone", tuple((Equals(0, bit, bit),) for bit in _NAMESPACE_BITS)),
-    Row(ALLOW, "a process's own limits, not the capability-shell's", "prlimit64", _any_of(0, 0)),
+    Row(ALLOW, "setting any limit but the core limit", "setrlimit", _any_of(0, *_OTHER_LIMITS, mask=_INT_BITS)),
+    Row(
+        ALLOW,
+        "a process's own limits, not the capability-shell's; the core limit may only be read",
+        "prlimit64",
+        (*((_OWN_PROCESS, Equals(1, number, _INT_BITS)) for number in _OTHER_LIMITS), (*_OWN_CORE_LIMIT, Equals(2, 0))),
+    ),
+    Row(
+        IGNORE,
+        "a core limit other than 1 lets a crash reach the host's core handler, and sanitizers abort if this fails",
+        "setrlimit",
+        _any_of(0, resource.RLIMIT_CORE, mask=_INT_BITS),
+    ),
+    Row(IGNORE, "setting the core limit, as libc does it", "prlimit64", ((*_OWN_CORE_LIMIT, NotNull(2)),)),
     Row(
         ALLOW,
         "asking for the personality, and the harmless ones; sanitizers turn address randomisation off",

@@ -98,11 +98,19 @@ fn becomeProgram(options: Options) noreturn {
     const program = std.os.argv[options.program];
     const name = std.mem.span(program);
     _ = sys.check(linux.fchdir(options.dir)) catch sys.die(failed, "launcher: enter the folder of", name);
+    forbidCoreDumps() catch sys.die(failed, "launcher: set the core limit for", name);
     dropPrivilege(options.uid) catch sys.die(failed, "launcher: drop privilege for", name);
     sys.closeRange(options.lifeline, std.math.maxInt(i32)) catch sys.die(failed, "launcher: close descriptors for", name);
     _ = linux.sigprocmask(linux.SIG.SETMASK, &linux.sigemptyset(), null);
     _ = sys.check(linux.execve(program, sys.argvFrom(options.program), &sys.empty_environment)) catch {};
     sys.die(failed, "launcher: execute", name);
+}
+
+/// A limit of 1 is too small for a core file, and is the one value at which the kernel pipes no
+/// crash to the host's core handler. Without CAP_SYS_RESOURCE, a hard limit of 0 has to stay 0.
+fn forbidCoreDumps() sys.Error!void {
+    _ = sys.check(linux.setrlimit(.CORE, &.{ .cur = 1, .max = 1 })) catch
+        try sys.check(linux.setrlimit(.CORE, &.{ .cur = 0, .max = 0 }));
 }
 
 /// bwrap run as uid 0, or with ambient capabilities, would hand that power to its payload.

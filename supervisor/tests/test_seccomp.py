@@ -5,6 +5,7 @@ import errno
 import importlib.util
 import os
 import re
+import resource
 import struct
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pyseccomp
 import pytest
 
 from hw_supervisor.seccomp import compile_filter
-from hw_supervisor.syscall_policy import ALLOW, POLICY
+from hw_supervisor.syscall_policy import ALLOW, IGNORE, POLICY, NotNull
 
 ARCHITECTURES = {"x86_64": pyseccomp.Arch.X86_64, "aarch64": pyseccomp.Arch.AARCH64}
 JUMPS = {0x15: int.__eq__, 0x25: int.__gt__, 0x35: int.__ge__, 0x45: int.__and__}
@@ -37,7 +38,7 @@ def evaluate(program, arch, number, args=(0,) * 6):
 
 
 def action(verdict):
-    return pyseccomp.ALLOW if verdict == ALLOW else pyseccomp.ERRNO(verdict)
+    return pyseccomp.ALLOW if verdict is ALLOW else pyseccomp.ERRNO(verdict)
 
 
 @pytest.fixture(params=ARCHITECTURES, scope="module")
@@ -54,7 +55,7 @@ def test_each_row_gets_its_verdict(compiled):
             for case in row.cases if number >= 0 else ():
                 args = [0] * 6
                 for condition in case:
-                    args[condition.argument] = condition.value
+                    args[condition.argument] = 1 if isinstance(condition, NotNull) else condition.value
                 assert evaluate(program, arch, number, args) == action(row.verdict), (call, case)
                 checked += 1
     assert checked > 300
@@ -79,6 +80,37 @@ def test_a_call_that_no_row_names_is_refused(compiled):
     program, arch = compiled
     named = {pyseccomp.resolve_syscall(arch, call) for row in POLICY for call in row.calls.split()}
     assert {evaluate(program, arch, number) for number in set(range(1024)) - named} == {action(errno.ENOSYS)}
+
+
+@pytest.mark.parametrize("high_bits", [0, 1 << 32, 0xFFFFFFFF << 32])
+def test_the_core_limit_can_be_read_and_every_other_limit_set(compiled, high_bits):
+    program, arch = compiled
+
+    def verdict(call, *args):
+        return evaluate(program, arch, pyseccomp.resolve_syscall(arch, call), (*args, *[0] * (6 - len(args))))
+
+    for number in range(16):
+        limit, setting = number | high_bits, action(IGNORE if number == resource.RLIMIT_CORE else ALLOW)
+        assert verdict("getrlimit", limit, 8) == verdict("prlimit64", 0, limit, 0, 8) == action(ALLOW)
+        # The filter compares a pointer one half at a time, and either half may be 0.
+        for pointer in (1 << bit for bit in range(64)):
+            assert verdict("setrlimit", limit, pointer) == setting
+            assert verdict("prlimit64", 0, limit, pointer) == verdict("prlimit64", 0, limit, pointer, 8) == setting
+        for pid in (1, 2, 1 << 32):
+            assert verdict("prlimit64", pid, limit, 8) == action(errno.ENOSYS)
+
+
+def test_no_row_allows_a_call_by_an_inequality():
+    allowed = [condition for row in POLICY if row.verdict is ALLOW for case in row.cases for condition in case]
+    assert not [condition for condition in allowed if isinstance(condition, NotNull)]
+
+
+def test_a_program_built_with_address_sanitizer_runs_and_finds_its_fault(run):
+    """The sanitizer sets the core limit to 0 as it starts, and aborts if that call fails."""
+    run.write("m.c", b"#include <stdlib.h>\nint main(int n, char **v) { char *p = malloc(1); return p[n]; }")
+    recipe = "all: ; @gcc -fsanitize=address /workspace/input/m.c -o /tmp/m && /tmp/m"
+    result = run.exec(["make", "--eval", recipe], runtime="toolbox")
+    assert "AddressSanitizer: heap-buffer-overflow" in result.stderr, result.stderr
 
 
 def test_a_foreign_architecture_is_killed(compiled):
