@@ -8,9 +8,10 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from hw_spec.allowlist import narrow
 from hw_spec.dispatch import HANDLER_ARGS, Dispatch, ExecArgv
 from hw_spec.errors import refuse
-from hw_spec.manifest import Manifest, Runtime
+from hw_spec.manifest import Manifest
 from hw_spec.names import is_shell
 from hw_spec.text import quoted, suggest
 
@@ -87,18 +88,7 @@ def _allowlist(dispatch: Dispatch, manifest: Manifest) -> list[str] | None:
     if HANDLER_ARGS.get(entry.handler) is not ExecArgv:
         return None
     program = ExecArgv.from_wire(dispatch.args, "args").argv[0]
-    return _programs(program, dispatch.executable_allowlist, manifest.runtimes[name])
-
-
-def _programs(program: str, narrowed: list[str] | None, runtime: Runtime) -> list[str]:
-    allowed = runtime.places(runtime.programs)
-    for name in narrowed or ():
-        if not runtime.places([name]) & allowed:
-            advice = suggest(name, runtime.programs)
-            message = f"it can only narrow the manifest's list, which lacks {quoted(name)}; {advice}"
-            raise refuse("executableAllowlist", message)
-    programs = runtime.programs if narrowed is None else narrowed
-    if not runtime.places([program]) & runtime.places(programs) & allowed:
-        raise refuse("args.argv", f"{quoted(program)} is not on the executable allowlist; {suggest('', programs)}")
+    allowlist = narrow(manifest.runtimes[name], dispatch.executable_allowlist)
+    allowlist.require(program)
     # A list too long for the wire is narrowed to the one name that this operation launches.
-    return list(programs) if len(programs) <= _ALLOWLIST_MAX else [program]
+    return allowlist.programs if len(allowlist.programs) <= _ALLOWLIST_MAX else [program]
