@@ -21,7 +21,18 @@ from hw_spec.hashing import canonical_digest, digest
 from hw_spec.text import inert
 from hw_spec.wire import read_file
 
-_PACKAGES = ("hw_adversaries", "hw_client", "hw_probes", "hw_reports", "hw_spec", "hw_supervisor", "hw_worker")
+_PACKAGES = (
+    "hw_adversaries",
+    "hw_client",
+    "hw_egress",
+    "hw_guest",
+    "hw_helpers",
+    "hw_probes",
+    "hw_reports",
+    "hw_spec",
+    "hw_supervisor",
+    "hw_worker",
+)
 _WHEEL_MAX_BYTES = 64 << 20
 _DISTRIBUTION = "humanwork-sandbox"
 _SHARE = f"share/{_DISTRIBUTION}/"

@@ -90,7 +90,8 @@ def _terms(
 def argv_of(args: Args) -> list[str]:
     """The program that the handler launches. Empty if it launches none."""
     if isinstance(args, BrowserAction):
-        return ["python3", "-I", "-S", "-c", "import sys; sys.path.append('/runtime/bin'); import browser.__main__"]
+        start = "import sys; sys.path.append('/runtime/bin'); import hw_guest.browser.__main__"
+        return ["python3", "-I", "-S", "-c", start]
     return args.argv if isinstance(args, ExecArgv) else []
 
 

@@ -1,13 +1,13 @@
 """The programs that confine a sandbox, and the hashes of the bytes that they really are."""
 
 import hashlib
+import importlib.util
 import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import hw_spec
 from hw_spec.hashing import digest
 
 PACKAGE = Path(__file__).parent
@@ -15,6 +15,7 @@ NATIVE = PACKAGE / "bin"
 #: Bound at /runtime/bin.
 _INSIDE = ("sandbox-init", "capability-shell")
 _OUTSIDE = ("launcher", "workspace-helper")
+_BUILD_PACKAGES = ("hw_spec", "hw_supervisor", "hw_egress", "hw_guest", "hw_helpers")
 
 
 def _signature(status: os.stat_result) -> tuple[int, ...]:
@@ -51,22 +52,32 @@ def stage(runtime: Path) -> dict[str, Binary]:
             path.write_bytes((NATIVE / name).read_bytes())
             path.chmod(0o555)
             staged[name] = Binary.read(path)
-    stage_package(PACKAGE / "browser", runtime / "bin")
+    stage_package("hw_guest", runtime / "bin")
     return staged
 
 
-def stage_package(package: Path, folder: Path) -> None:
-    """Copies the sources, readable by everyone whatever the umask was when they were installed."""
-    (folder / package.name).mkdir(parents=True, exist_ok=True)
-    for path in package.iterdir():
-        if path.is_file():
-            shutil.copyfile(path, folder / package.name / path.name)
+def package_folder(name: str) -> Path:
+    """Where a top-level package is installed. None of its code runs."""
+    spec = importlib.util.find_spec(name)
+    if not (spec and spec.origin):
+        raise FileNotFoundError(f"the package {name} is missing; install humanwork-sandbox again")
+    return Path(spec.origin).parent
+
+
+def stage_package(name: str, folder: Path) -> None:
+    """Copies a package's sources into `folder`, readable by everyone whatever the umask was at their install."""
+    package = package_folder(name)
+    for path in package.rglob("*"):
+        copy = folder / name / path.relative_to(package)
+        if "__pycache__" not in path.parts and path.is_file():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
 def build_id() -> str:
-    """Covers the installed code of the supervisor and of the spec, and the native programs."""
+    """Covers the installed code of the supervisor, of the spec and of every program that the supervisor stages."""
     total = hashlib.sha256()
-    for package in (Path(hw_spec.__file__).parent, PACKAGE):
+    for package in map(package_folder, _BUILD_PACKAGES):
         for path in sorted(package.rglob("*")):
             if "__pycache__" not in path.parts and path.is_file():
                 total.update(f"{digest(path.read_bytes())} {path.relative_to(package.parent)}\n".encode())

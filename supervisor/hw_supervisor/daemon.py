@@ -13,6 +13,7 @@ import threading
 import time
 from pathlib import Path
 
+from hw_spec import systemd
 from hw_spec.config import Config
 from hw_spec.errors import refuse
 from hw_spec.service import Problem
@@ -114,12 +115,6 @@ def _listen(path: Path, owner: int) -> socket.socket:
     return listener
 
 
-def _notify_systemd(state: str) -> None:
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel, contextlib.suppress(OSError):
-            channel.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)
-
-
 def serve(config: Config, stop_with_stdin: bool = False) -> None:
     """SIGHUP reloads the manifest, SIGTERM drains, and SIGINT cancels at once. Every operation gets its result."""
     signals, settings = Signals(stop_with_stdin), config.supervisor
@@ -133,10 +128,10 @@ def serve(config: Config, stop_with_stdin: bool = False) -> None:
         most = settings.max_operations + settings.max_queued + _SPARE_CONNECTIONS
         Door(_listen(path, worker_uid), requests, worker_uid, most)
         log.info("serving in %s mode on %s", settings.mode, path)
-        _notify_systemd("READY=1")
+        systemd.notify("READY=1")
         while (number := signals.next()) == signal.SIGHUP:
             supervisor.reload()
-        _notify_systemd("STOPPING=1")
+        systemd.notify("STOPPING=1")
         supervisor.begin_drain()
         log.info("draining")
         deadline = time.monotonic() + settings.drain_seconds

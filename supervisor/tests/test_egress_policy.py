@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from hw_egress.client_hello import HelloReader
+from hw_egress.rules import ProxyRules, Refused, normalise, split_authority
 from hw_spec.egress import EgressPolicy
-from hw_supervisor.egress.client_hello import HelloReader
-from hw_supervisor.egress.policy import Policy, Refused, normalise, split_authority
 from hw_supervisor.network.leases import Leases
 
 
 def policy(**fields):
-    return Policy.from_wire(EgressPolicy.from_wire(fields).to_wire())
+    return ProxyRules.from_wire(EgressPolicy.from_wire(fields).to_wire())
 
 
 def verdict(rules, authority):
@@ -69,13 +69,13 @@ def test_an_empty_list_allows_nothing(authority):
 )
 def test_addresses_in_every_spelling(reason, spellings):
     for spelling in spellings.split():
-        assert policy().objection(ip_address(normalise(spelling)), is_own=False) == reason, spelling
+        assert policy().refusal_reason(ip_address(normalise(spelling)), is_own=False) == reason, spelling
 
 
 def test_the_hosts_own_address_is_refused_and_a_listed_range_opens_only_itself():
-    assert policy().objection(IPv4Address("1.1.1.1"), is_own=True) == "own_address"
+    assert policy().refusal_reason(IPv4Address("1.1.1.1"), is_own=True) == "own_address"
     mirror = policy(allowRanges=["10.1.2.0/24"])
-    assert [mirror.objection(IPv4Address(a), False) for a in ("10.1.2.9", "10.1.3.9")] == [None, "private_address"]
+    assert [mirror.refusal_reason(IPv4Address(a), False) for a in ("10.1.2.9", "10.1.3.9")] == [None, "private_address"]
 
 
 def hello(name):

@@ -18,14 +18,14 @@ from pathlib import Path
 
 import pytest
 
+from hw_egress import connection
+from hw_egress.client_hello import HelloReader
+from hw_egress.listener import OperationListener
+from hw_egress.rules import ProxyRules, Refused, parse_address, split_authority, unmapped
 from hw_spec.egress import EgressPolicy, EgressReport
-from hw_supervisor.egress import connection
-from hw_supervisor.egress.client_hello import HelloReader
-from hw_supervisor.egress.policy import Policy, Refused, literal, split_authority, unmapped
-from hw_supervisor.egress.session import Session
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 2000))
-POLICY = Policy.from_wire(EgressPolicy.from_wire({"hosts": ["site.test", "*.site.test"]}).to_wire())
+POLICY = ProxyRules.from_wire(EgressPolicy.from_wire({"hosts": ["site.test", "*.site.test"]}).to_wire())
 
 
 @pytest.fixture
@@ -70,9 +70,9 @@ def test_a_host_has_one_spelling_and_the_resolver_reads_it_as_the_proxy_did(chan
         assert split_authority(f"[{host}]:{port}" if ":" in host else f"{host}:{port}", None) == (host, port)
         try:
             numeric = socket.getaddrinfo(host.encode(), None, flags=socket.AI_NUMERICHOST)[0][4][0]
-            assert unmapped(ip_address(numeric)) == literal(host), authority
+            assert unmapped(ip_address(numeric)) == parse_address(host), authority
         except socket.gaierror:
-            assert literal(host) is None, authority
+            assert parse_address(host) is None, authority
             assert re.fullmatch(rf"{re.escape(host)}\.?(:[0-9]+)?", authority, re.ASCII | re.IGNORECASE)
         try:
             POLICY.check_host(host, port)
@@ -80,7 +80,7 @@ def test_a_host_has_one_spelling_and_the_resolver_reads_it_as_the_proxy_did(chan
         except Refused:
             allowed = False
         assert allowed == (is_listed(host) and port in (80, 443)), authority
-        seen["address" if literal(host) else allowed] += 1
+        seen["address" if parse_address(host) else allowed] += 1
     assert min(seen[kind] for kind in ("address", True, False)) > ROUNDS / 100
 
 
@@ -196,12 +196,12 @@ def test_no_request_reaches_another_host_or_carries_a_second_one(chance, monkeyp
         return ours
 
     async def exchange(listener, request):
-        session = Session(listener, POLICY)
+        operation = OperationListener(listener, POLICY)
         with socket.create_connection(listener.getsockname()) as client:
             client.sendall(request)
             client.shutdown(socket.SHUT_WR)
             (accepted := listener.accept()[0]).setblocking(False)
-            served = connection.Connection(accepted, session)
+            served = connection.Connection(accepted, POLICY, operation.quota)
             serving = asyncio.create_task(served.serve())
             for _ in range(40):  # nothing here waits for more than a turn of the loop
                 await asyncio.sleep(0)
@@ -211,8 +211,8 @@ def test_no_request_reaches_another_host_or_carries_a_second_one(chance, monkeyp
             await serving
             answer = client.recv(4096)
             served.close()
-        session._count(served)
-        EgressReport.from_wire(session.report())
+        operation._count(served)
+        EgressReport.from_wire(operation.report())
         assert re.match(rb"HTTP/1\.1 \d{3} ", answer)
         outcomes[served.refusal] += 1
 

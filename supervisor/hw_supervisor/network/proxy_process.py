@@ -1,12 +1,10 @@
-"""Stages and starts the egress proxy, and talks to it. See egress/server.py for the other side."""
+"""Stages and starts the egress proxy, and talks to it. See hw_egress/server.py for the other side."""
 
 import contextlib
 import os
 import socket
 import sys
 from pathlib import Path
-
-import h11
 
 from hw_spec.egress import EgressReport
 from hw_spec.errors import InputError
@@ -28,9 +26,9 @@ class ProxyProcess:
     def __init__(self, launcher: Launcher, runtime: Path, uid: int) -> None:
         folder = runtime / "proxy"
         if not folder.exists():
-            for package in (binaries.PACKAGE / "egress", Path(h11.__file__).parent):
+            for package in ("hw_egress", "h11"):
                 binaries.stage_package(package, folder)
-            (folder / "__main__.py").write_text("from egress.server import main\n\nmain()\n")
+            (folder / "__main__.py").write_text("from hw_egress.server import main\n\nmain()\n")
         self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._line.settimeout(_ANSWER_SECONDS)
         here = os.open(folder, linux.FOLDER)

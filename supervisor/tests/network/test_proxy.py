@@ -14,11 +14,11 @@ import pytest
 
 from hw_client.client import WorkerError
 from hw_client.run import Run
+from hw_egress.dial import is_own_address
 from hw_probes import netns
 from hw_spec.egress import EgressPolicy
 from hw_spec.hashing import canonical_digest
 from hw_supervisor import linux
-from hw_supervisor.egress.dial import is_own
 
 pytestmark = [pytest.mark.root, pytest.mark.xdist_group("proxy")]
 
@@ -205,7 +205,7 @@ def test_it_says_what_it_allowed_and_refused_and_looks_up_nothing_unlisted(world
 def test_the_kernel_tells_which_addresses_are_the_hosts_own(world):
     """A route lookup sends nothing."""
     addresses = (netns.OUTSIDE, netns.OUTSIDE6, "192.0.2.11", "2001:db8::11")
-    assert [is_own(ip_address(address)) for address in addresses] == [True, True, False, False]
+    assert [is_own_address(ip_address(address)) for address in addresses] == [True, True, False, False]
 
 
 def test_the_report_is_bounded(online):

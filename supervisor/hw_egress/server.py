@@ -1,4 +1,4 @@
-"""The proxy's main loop. Descriptor 0 is its line to the supervisor.
+"""The proxy's main loop. Descriptor 0 is its control socket, whose other end the supervisor holds.
 
 For each operation the supervisor sends two descriptors: the listener, and a channel. It writes the
 policy to the channel as one line, and the proxy answers with an empty one. When the supervisor
@@ -11,25 +11,25 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-from .policy import Policy
-from .session import Session
+from hw_egress.listener import OperationListener
+from hw_egress.rules import ProxyRules
 
 _POLICY_MAX_BYTES = 1 << 22
 _LOOKUP_THREADS = 256
 
 
-async def _operate(listener: socket.socket, channel: socket.socket) -> None:
+async def _serve_operation(listener: socket.socket, channel: socket.socket) -> None:
     reader, writer = await asyncio.open_unix_connection(sock=channel, limit=_POLICY_MAX_BYTES)
     with listener, contextlib.closing(writer), contextlib.suppress(ConnectionError):
-        session = Session(listener, Policy.from_wire(json.loads(await reader.readline())))
-        serving = asyncio.create_task(session.serve())
+        operation = OperationListener(listener, ProxyRules.from_wire(json.loads(await reader.readline())))
+        serving = asyncio.create_task(operation.serve())
         try:
             writer.write(b"\n")
             await reader.read()
         finally:
             serving.cancel()
             await asyncio.wait([serving])
-        writer.write(json.dumps(session.report()).encode())
+        writer.write(json.dumps(operation.report()).encode())
 
 
 async def _serve() -> None:
@@ -42,7 +42,7 @@ async def _serve() -> None:
         if len(fds) != 2:
             ended.set()
             return
-        task = asyncio.create_task(_operate(*(socket.socket(fileno=fd) for fd in fds)))
+        task = asyncio.create_task(_serve_operation(*(socket.socket(fileno=fd) for fd in fds)))
         operations.add(task)
         task.add_done_callback(operations.discard)
 

@@ -1,6 +1,6 @@
 """Finds the server name in a TLS ClientHello. Pure."""
 
-from .policy import Refused
+from hw_egress.rules import Refused
 
 MAX_BYTES = 1 << 16
 _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, 0

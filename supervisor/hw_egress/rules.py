@@ -13,7 +13,7 @@ _ENDS_IN_A_NUMBER = re.compile(r"(.*\.)?([0-9]+|0x[0-9a-f]*)")
 _AUTHORITY = re.compile(r"(\[[^\]]*\]|[^:]*)(?::([0-9]{1,5}))?")
 
 #: The first match names the refusal. Python's own `is_global` differs between its releases.
-_SPECIAL = {
+_SPECIAL_RANGES = {
     "metadata_address": "169.254.169.254/32 169.254.170.0/24 100.100.100.200/32 168.63.129.16/32 fd00:ec2::/32",
     "loopback_address": "127.0.0.0/8 0.0.0.0/8 ::1/128 ::/128",
     "link_local_address": "169.254.0.0/16 fe80::/10",
@@ -21,14 +21,16 @@ _SPECIAL = {
     "reserved_address": "192.0.0.0/24 192.0.2.0/24 192.88.99.0/24 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 "
     "224.0.0.0/3 2001::/23 2001:db8::/32 2002::/16 3fff::/20",
 }
-_REFUSED = [(ip_network(block), reason) for reason, blocks in _SPECIAL.items() for block in blocks.split()]
+_REFUSED_RANGES = [
+    (ip_network(block), reason) for reason, blocks in _SPECIAL_RANGES.items() for block in blocks.split()
+]
 _GLOBAL_V6 = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
 _ISATAP = (b"\x00\x00\x5e\xfe", b"\x02\x00\x5e\xfe")
 
 
 class Refused(Exception):
-    """`reason` goes into the result, and the client gets `status`."""
+    """The proxy refuses a request. `reason` goes into the result, and the client gets the HTTP `status`."""
 
     def __init__(self, reason: str, status: int = 403) -> None:
         super().__init__(reason)
@@ -61,10 +63,12 @@ def split_authority(authority: str, default_port: int | None) -> tuple[str, int]
 
 
 def unmapped(address: Address) -> Address:
+    """The IPv4 address within an IPv4-mapped IPv6 one. Any other address is returned as it is."""
     return (isinstance(address, IPv6Address) and address.ipv4_mapped) or address
 
 
-def literal(host: str) -> Address | None:
+def parse_address(host: str) -> Address | None:
+    """The address that `host` spells, or None if it is a name."""
     try:
         return ip_address(host)
     except ValueError:
@@ -72,7 +76,9 @@ def literal(host: str) -> Address | None:
 
 
 @dataclass(frozen=True)
-class Policy:
+class ProxyRules:
+    """One operation's copy of the manifest's `[egress]` table: where it may connect, and its limits."""
+
     hosts: frozenset[str]
     ports: frozenset[int]
     allow_ranges: tuple[IPv4Network | IPv6Network, ...]
@@ -94,29 +100,29 @@ class Policy:
         )
 
     def check_host(self, host: str, port: int) -> None:
-        """`host` is normalised. `*.example.com` covers every name below example.com, and not that name."""
-        labels = [] if literal(host) else host.split(".")
+        """Refuses a normalised host or a port that is not listed. `*.example.com` does not cover example.com itself."""
+        labels = [] if parse_address(host) else host.split(".")
         patterns = {host, *("*." + ".".join(labels[i:]) for i in range(1, len(labels)))}
         if not patterns & self.hosts:
             raise Refused("host_not_allowed")
         if port not in self.ports:
             raise Refused("port_not_allowed")
 
-    def objection(self, address: Address, is_own: bool) -> str | None:
-        """Why this address may not be dialled."""
+    def refusal_reason(self, address: Address, is_own: bool) -> str | None:
+        """Why this address may not be dialled, or None if it may. `is_own` says that it is one of this host's."""
         address = unmapped(address)
         if any(address in block for block in self.allow_ranges):
             return None
-        return _special(address) or ("own_address" if is_own else None)
+        return _range_reason(address) or ("own_address" if is_own else None)
 
 
-def _special(address: Address) -> str | None:
-    for block, reason in _REFUSED:
+def _range_reason(address: Address) -> str | None:
+    for block, reason in _REFUSED_RANGES:
         if address in block:
             return reason
     if isinstance(address, IPv4Address):
         return None
     if address in _NAT64:
-        return _special(IPv4Address(address.packed[12:]))
+        return _range_reason(IPv4Address(address.packed[12:]))
     # The other ways to hide an IPv4 address in an IPv6 one are refused whatever they hide.
     return None if address in _GLOBAL_V6 and address.packed[8:12] not in _ISATAP else "reserved_address"

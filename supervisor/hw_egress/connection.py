@@ -6,17 +6,15 @@ import re
 import socket
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import h11
 
-from .client_hello import HelloReader, is_tls
-from .dial import dial
-from .policy import Refused, normalise, split_authority
-
-if TYPE_CHECKING:
-    from .session import Session
+from hw_egress.client_hello import HelloReader, is_tls
+from hw_egress.dial import dial
+from hw_egress.rules import ProxyRules, Refused, normalise, split_authority
 
 _CHUNK_BYTES = 1 << 17
 _RESPONSE_HEADER_MAX_BYTES = 1 << 18
@@ -26,14 +24,24 @@ _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-authorization", b"proxy-con
 Receive = Callable[[], Awaitable[bytes]]
 
 
+@dataclass
+class Quota:
+    """What all the connections of one operation draw on together."""
+
+    bytes_left: int
+    lookups: asyncio.Semaphore
+
+
 class Connection:
-    def __init__(self, client: socket.socket, session: "Session") -> None:
+    """Serves one client socket. Afterwards its public fields say where it went, and why it was refused if it was."""
+
+    def __init__(self, client: socket.socket, rules: ProxyRules, quota: Quota) -> None:
         self._client = client
         self._upstream: socket.socket | None = None
-        self._session = session
-        self._policy = session.policy
+        self._rules = rules
+        self._quota = quota
         self._loop = asyncio.get_running_loop()
-        self._active = time.monotonic()
+        self._last_activity = time.monotonic()
         self._answered = False
         self.host, self.port = "", 0
         self.refusal: str | None = None
@@ -44,7 +52,8 @@ class Connection:
         if self._upstream:
             self._upstream.close()
 
-    def turn_away(self) -> None:
+    def refuse_over_limit(self) -> None:
+        """Answers 429 and closes, because the operation has `max_connections` open already."""
         self._refuse(Refused("too_many_connections", 429))
         self.close()
 
@@ -68,7 +77,7 @@ class Connection:
             pass  # either side has gone
 
     async def _watch_idleness(self) -> None:
-        while (left := self._active + self._policy.idle_seconds - time.monotonic()) > 0:
+        while (left := self._last_activity + self._rules.idle_seconds - time.monotonic()) > 0:
             await asyncio.sleep(left)
         # A tunnel that a client keeps open and unused has not been refused anything.
         if not self._answered:
@@ -84,26 +93,27 @@ class Connection:
     async def _from_upstream(self) -> bytes:
         assert self._upstream
         data = await self._loop.sock_recv(self._upstream, _CHUNK_BYTES)
-        await self._spend(data)
+        await self._charge(data)
         self.received += len(data)
         return data
 
     async def _to_upstream(self, data: bytes) -> None:
         assert self._upstream
-        await self._spend(data)
+        await self._charge(data)
         self.sent += len(data)
         await self._loop.sock_sendall(self._upstream, data)
 
-    async def _spend(self, data: bytes) -> None:
+    async def _charge(self, data: bytes) -> None:
+        """Counts `data` against the operation's byte limit."""
         await asyncio.sleep(0)  # a socket that is always ready would never let other operations run
-        if len(data) > self._session.bytes_left:
-            self._session.bytes_left = 0
+        if len(data) > self._quota.bytes_left:
+            self._quota.bytes_left = 0
             raise Refused("byte_limit")
-        self._session.bytes_left -= len(data)
-        self._active = time.monotonic()
+        self._quota.bytes_left -= len(data)
+        self._last_activity = time.monotonic()
 
     async def _handle(self) -> None:
-        parser = h11.Connection(h11.SERVER, max_incomplete_event_size=self._policy.max_header_bytes)
+        parser = h11.Connection(h11.SERVER, max_incomplete_event_size=self._rules.max_header_bytes)
         request = await self._read_head(parser)
         if request is None:
             return
@@ -119,7 +129,7 @@ class Connection:
 
     async def _read_head(self, parser: h11.Connection) -> h11.Request | None:
         """Reading does not count as activity, so a head that trickles in meets the idle limit."""
-        room = self._policy.max_header_bytes
+        room = self._rules.max_header_bytes
         try:
             while (event := parser.next_event()) is h11.NEED_DATA:
                 if room == 0:
@@ -134,30 +144,30 @@ class Connection:
     async def _dial(self, authority: str, default_port: int | None) -> None:
         self.host = authority[:100]  # visible ASCII, as h11 has checked
         self.host, self.port = split_authority(authority, default_port)
-        if not self._session.bytes_left:
+        if not self._quota.bytes_left:
             raise Refused("byte_limit")
         self.refusal = "unfinished"
-        self._upstream = await dial(self._policy, self.host, self.port, self._session.lookups)
+        self._upstream = await dial(self._rules, self.host, self.port, self._quota.lookups)
         self.refusal = None
 
     async def _tunnel(self, early: bytes) -> None:
         assert self._upstream
         await self._to_client(b"HTTP/1.1 200 Connection established\r\n\r\n")
 
-        async def outward(upstream: socket.socket) -> None:
-            data = await self._checked_opening(early or await self._from_client())
+        async def send_upstream(upstream: socket.socket) -> None:
+            data = await self._check_client_hello(early or await self._from_client())
             while data:
                 await self._to_upstream(data)
                 data = await self._from_client()
             upstream.shutdown(socket.SHUT_WR)
 
-        async def inward() -> None:
+        async def send_to_client() -> None:
             while data := await self._from_upstream():
                 await self._to_client(data)
 
-        await _first_of(inward(), _then_wait(outward(self._upstream)))
+        await _first_of(send_to_client(), _then_wait(send_upstream(self._upstream)))
 
-    async def _checked_opening(self, data: bytes) -> bytes:
+    async def _check_client_hello(self, data: bytes) -> bytes:
         """Holds back a TLS ClientHello until it is whole, and names no host but the CONNECT's."""
         if not data or not is_tls(data[0]):
             return data
@@ -181,35 +191,36 @@ class Connection:
         headers = [(b"Host", host.encode()), *_end_to_end(request.headers.raw_items(), b"host")]
         target = path if path.startswith("/") else f"/{path}"
 
-        async def outward() -> None:
+        async def send_upstream() -> None:
             event: Any = h11.Request(method=request.method, target=target, headers=headers)
             while True:
                 await self._to_upstream(server.send(event) or b"")
                 if isinstance(event, h11.EndOfMessage):
                     return
-                event = await _next(client, self._from_client, Refused("bad_request", 400))
+                event = await _next_event(client, self._from_client, Refused("bad_request", 400))
 
-        async def inward() -> None:
+        async def send_to_client() -> None:
             event = None
             while not isinstance(event, h11.EndOfMessage):
-                event = await _next(server, self._from_upstream, Refused("bad_response", 502))
+                event = await _next_event(server, self._from_upstream, Refused("bad_response", 502))
                 if isinstance(event, h11.Response):
                     kept = _end_to_end(event.headers.raw_items())
                     event = h11.Response(status_code=event.status_code, reason=event.reason, headers=kept)
                 await self._to_client(client.send(event) or b"")
 
         try:
-            await _first_of(_then_wait(outward()), inward())
+            await _first_of(_then_wait(send_upstream()), send_to_client())
         except h11.LocalProtocolError:
             raise Refused("bad_response", 502) from None
 
 
 def _end_to_end(headers: Iterable[tuple[bytes, bytes]], *also: bytes) -> list[tuple[bytes, bytes]]:
+    """The headers to pass on: all but the hop-by-hop ones and those in `also`, with `Connection: close`."""
     kept = [(name, value) for name, value in headers if name.lower() not in (*_HOP_BY_HOP, *also)]
     return [*kept, (b"Connection", b"close")]
 
 
-async def _next(parser: h11.Connection, receive: Receive, if_malformed: Refused) -> Any:
+async def _next_event(parser: h11.Connection, receive: Receive, if_malformed: Refused) -> Any:
     try:
         while (event := parser.next_event()) is h11.NEED_DATA:
             parser.receive_data(await receive())

@@ -5,7 +5,7 @@ import socket
 import struct
 from ipaddress import ip_address
 
-from .policy import Address, Policy, Refused, literal, unmapped
+from hw_egress.rules import Address, ProxyRules, Refused, parse_address, unmapped
 
 _CONNECT_SECONDS = 10
 _ADDRESSES_TRIED = 4
@@ -16,7 +16,7 @@ def _family(address: Address) -> socket.AddressFamily:
     return socket.AF_INET if address.version == 4 else socket.AF_INET6
 
 
-def is_own(address: Address) -> bool:
+def is_own_address(address: Address) -> bool:
     """Asks the kernel whether it would deliver to itself. No packet is sent, and no list goes stale."""
     packed = address.packed
     route = struct.pack("BB10xHH", _family(address), len(packed) * 8, 4 + len(packed), _RTA_DST) + packed
@@ -27,7 +27,7 @@ def is_own(address: Address) -> bool:
 
 
 async def _resolve(host: str, lookups: asyncio.Semaphore) -> list[Address]:
-    if address := literal(host):
+    if address := parse_address(host):
         return [address]
     # A lookup cannot be cancelled, so it keeps its place in this operation's share until it ends.
     await lookups.acquire()
@@ -44,15 +44,15 @@ def _look_up(host: str) -> list[Address]:
     return list(dict.fromkeys(unmapped(ip_address(answer[4][0])) for answer in answers))
 
 
-async def dial(policy: Policy, host: str, port: int, lookups: asyncio.Semaphore) -> socket.socket:
-    policy.check_host(host, port)  # before the lookup, which would itself carry data out
+async def dial(rules: ProxyRules, host: str, port: int, lookups: asyncio.Semaphore) -> socket.socket:
+    rules.check_host(host, port)  # before the lookup, which would itself carry data out
     addresses = await _resolve(host, lookups)
     if not addresses:
         raise Refused("name_not_found", 502)
-    objections = {address: policy.objection(address, is_own(address)) for address in addresses}
-    permitted = [address for address, objection in objections.items() if objection is None]
+    reasons = {address: rules.refusal_reason(address, is_own_address(address)) for address in addresses}
+    permitted = [address for address, reason in reasons.items() if reason is None]
     if not permitted:
-        raise Refused(str(objections[addresses[0]]))
+        raise Refused(str(reasons[addresses[0]]))
     for address in permitted[:_ADDRESSES_TRIED]:
         if upstream := await _connect(address, port):
             return upstream
