@@ -5,6 +5,8 @@ from enum import IntEnum
 from http import HTTPStatus
 from typing import Literal, Self
 
+from pydantic import Field
+
 from hw_spec.errors import InputError
 from hw_spec.result import Mode
 from hw_spec.wire import WireModel
@@ -106,6 +108,17 @@ class Interim(IntEnum):
     STDERR = 102
     #: Its body is a decimal count, and so many bytes follow it. They end the answer.
     CONTENT = 103
+    #: Its body is a `ResultHead`, and the result's JSON follows it as raw bytes. They end the answer.
+    #: The JSON must hold no raw line break, because it may become the data of one server-sent event.
+    RESULT = 104
+
+
+class ResultHead(WireModel):
+    """All that the worker needs to know of a result, so that it can pass the bytes on without reading them."""
+
+    size_bytes: int = Field(ge=1)
+    #: False for a result that says nothing of where its run lives. The worker then sets `UNPLACED_HEADER`.
+    placed: bool
 
 
 #: Heads each message on the supervisor's socket: a verb (or, in the answer, an HTTP status) and the length of

@@ -1,6 +1,7 @@
 """One connection on the supervisor's socket. It carries one request at a time, and closing it is a hang-up."""
 
 import contextlib
+import json
 import os
 import select
 import socket
@@ -8,7 +9,8 @@ import struct
 from collections.abc import Iterator
 
 from hw_spec.config import REQUEST_CEILING_BYTES
-from hw_spec.service import FRAME, Interim
+from hw_spec.reasons import NOT_KEPT
+from hw_spec.service import FRAME, Interim, ResultHead
 from hw_supervisor.endings import Refusal
 from hw_supervisor.launcher import readable
 
@@ -66,8 +68,14 @@ class Line:
         """A second answer to one request would reach whoever has the line next, so it closes the line instead."""
         if self.has_answered:
             raise ConnectionAbortedError
-        self.has_answered = code >= 200 or code == Interim.CONTENT
+        self.has_answered = code >= 200 or code in (Interim.CONTENT, Interim.RESULT)
         self._peer.sendall(FRAME.pack(code, len(body)) + body)
+
+    def send_result(self, result: bytes) -> None:
+        fields = json.loads(result)
+        placed = fields["reason"] not in NOT_KEPT or fields["sandboxProfileHash"] is not None
+        self.send(Interim.RESULT, ResultHead(size_bytes=len(result), placed=placed).to_json())
+        self._peer.sendall(result)
 
     def stand_back(self) -> None:
         """Leaves the processor to the worker while it delivers an answer, unless more is asked."""

@@ -93,7 +93,7 @@ class Requests:
         record.sender = line if verb == Verb.UPLOAD else None
         listener = line.send_output if verb == Verb.FOLLOW else None
         try:
-            self._supervisor.registry.submit(record, line, lambda result: line.send(200, result), listener, may_start)
+            self._supervisor.registry.submit(record, line, line.send_result, listener, may_start)
         except Refusal as refusal:
             log.info("dispatch refused", extra=logs.about(record.dispatch.key, code=refusal.status))
             raise

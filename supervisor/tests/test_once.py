@@ -15,7 +15,7 @@ from hw_spec.config import SupervisorConfig
 from hw_spec.dispatch import Dispatch, OperationKey
 from hw_spec.hashing import canonical_digest
 from hw_spec.limits import MIB
-from hw_spec.service import FRAME, Verb
+from hw_spec.service import FRAME, Interim, ResultHead, Verb
 from hw_supervisor.line import Line
 from hw_supervisor.record import Control, Record
 from hw_supervisor.requests import Requests
@@ -225,4 +225,5 @@ def test_a_fault_after_the_answer_closes_the_line_and_sends_no_second_one(superv
         with peer:
             Requests(supervisor).serve(Line(peer), is_worker=True)
         code, length = FRAME.unpack(answers.read(FRAME.size))
-        assert (code, len(answers.read())) == (200, length)
+        head = ResultHead.from_json(answers.read(length))
+        assert (code, len(answers.read())) == (Interim.RESULT, head.size_bytes)

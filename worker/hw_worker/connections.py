@@ -49,15 +49,18 @@ class Connection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._inner.resume_writing()
 
-    def begin(self) -> None:
+    def begin_request(self) -> None:
+        """A handler takes over, and keeps its own deadlines."""
         self._is_idle, self.deadline = False, None
 
-    def end(self) -> None:
-        """The time between requests includes reading the last answer."""
+    def end_request(self) -> None:
+        """The caller now has `idleSeconds` to read the rest of the answer and to begin its next request."""
         self._is_idle, self.deadline = True, time.monotonic() + self._config.idle_seconds
 
 
 class Connections:
+    """All open HTTP connections. Calling it makes the protocol for a new one, as asyncio's servers expect."""
+
     def __init__(self, config: WorkerConfig, http: Callable[[], asyncio.Protocol]) -> None:
         self.config = config
         self._http = http
@@ -68,7 +71,10 @@ class Connections:
         return Connection(self._http(), self)
 
     async def accept_tls(self, listener: socket.socket, context: ssl.SSLContext) -> None:
-        """asyncio's own server shows a connection only after its handshake, and each costs 270 KiB from the start."""
+        """Accepts TLS connections, and bounds how many are in their handshake.
+
+        asyncio's own server shows a connection only after its handshake, though each costs 270 KiB from the start.
+        """
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
         while True:
@@ -77,13 +83,13 @@ class Connections:
             except OSError:  # out of descriptors, or the peer has gone
                 await asyncio.sleep(0.05)
                 continue
-            self._handshakes[asyncio.create_task(self._shake_hands(peer, context))] = None
+            self._handshakes[asyncio.create_task(self._handshake(peer, context))] = None
             await asyncio.sleep(0)
             if len(self._handshakes) > self.config.max_connections // _HANDSHAKE_SHARE + 1:
                 del self._handshakes[oldest := next(iter(self._handshakes))]
                 oldest.cancel()
 
-    async def _shake_hands(self, peer: socket.socket, context: ssl.SSLContext) -> None:
+    async def _handshake(self, peer: socket.socket, context: ssl.SSLContext) -> None:
         loop, seconds = asyncio.get_running_loop(), self.config.request_seconds
         try:
             with contextlib.suppress(OSError):
@@ -92,23 +98,24 @@ class Connections:
             self._handshakes.pop(cast(asyncio.Task[object], asyncio.current_task()), None)
 
     def add(self, new: Connection) -> None:
-        """The oldest that has no request under way makes room, so idle ones cannot lock others out."""
+        """At `maxConnections`, drops the oldest with no request under way, so idle ones cannot lock others out."""
         self.open[new] = None
         if len(self.open) > self.config.max_connections:
-            self._cut(next(connection for connection in self.open if connection.deadline))
+            self._abort(next(connection for connection in self.open if connection.deadline))
 
-    def _cut(self, connection: Connection) -> None:
+    def _abort(self, connection: Connection) -> None:
         del self.open[connection]
         connection.transport.abort()
 
     def close(self) -> None:
-        """Each leaves `open` once its last answer has been sent."""
+        """Closes every connection. Each leaves `open` once its last answer has been sent."""
         for connection in self.open:
             connection.transport.close()
 
-    async def sweep(self) -> None:
+    async def drop_overdue(self) -> None:
+        """Drops each connection that passes its deadline, until it is cancelled."""
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             now = time.monotonic()
             for connection in [each for each in self.open if each.deadline and each.deadline < now]:
-                self._cut(connection)
+                self._abort(connection)

@@ -1,7 +1,6 @@
 """Starts the worker: takes its socket and its tokens, gives up root, and serves."""
 
 import asyncio
-import contextlib
 import encodings.idna
 import encodings.utf_8_sig  # noqa: F401
 import gc
@@ -20,7 +19,8 @@ from aiohttp import web
 from hw_spec.config import Config, WorkerConfig
 from hw_spec.dispatch import HANDLER_ARGS, Dispatch, OperationIds
 from hw_spec.errors import InputError, refuse
-from hw_spec.service import Health, Problem
+from hw_spec.service import Health, LiveOutput, Problem, ResultHead
+from hw_spec.systemd import notify
 from hw_worker import tls
 from hw_worker.connections import Connections
 from hw_worker.routes import Routes
@@ -41,7 +41,7 @@ def _listen(config: WorkerConfig) -> socket.socket:
         raise refuse("worker.port", message) from None
 
 
-def _give_up_root(config: WorkerConfig) -> None:
+def _drop_root(config: WorkerConfig) -> None:
     if 0 not in os.getresuid():
         return
     account = config.account()
@@ -49,7 +49,7 @@ def _give_up_root(config: WorkerConfig) -> None:
         raise refuse("worker.user", "the worker never serves as root; name a user, or start it as one")
     # The interpreter may lie where only root can read, so nothing may be left to import. That is
     # the reason for this, and for the codecs that are imported above.
-    for model in (Dispatch, OperationIds, Health, Problem, *HANDLER_ARGS.values()):
+    for model in (Dispatch, OperationIds, Health, LiveOutput, Problem, ResultHead, *HANDLER_ARGS.values()):
         model.model_rebuild()
     uid, gid = account
     try:
@@ -61,7 +61,7 @@ def _give_up_root(config: WorkerConfig) -> None:
 
 
 def _reload(config: WorkerConfig, routes: Routes, serving: ssl.SSLContext | None) -> None:
-    """Both or neither."""
+    """Loads the tokens and the certificate again. If either is bad, both stay as they were."""
     try:
         tokens, certificate = Tokens(config.token_file, os.environ), tls.load(config)
     except InputError as error:
@@ -73,7 +73,7 @@ def _reload(config: WorkerConfig, routes: Routes, serving: ssl.SSLContext | None
     log.info("reloaded the tokens%s", " and the certificate" if certificate else "")
 
 
-async def _until(condition: Callable[[], object], seconds: float) -> None:
+async def _wait_until(condition: Callable[[], object], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         await asyncio.sleep(0.01)
@@ -81,11 +81,11 @@ async def _until(condition: Callable[[], object], seconds: float) -> None:
 
 async def serve(config: Config, listen_fd: int | None = None, stop_with_stdin: bool = False) -> None:
     """SIGHUP reloads the tokens and the certificate, SIGTERM drains, and SIGINT cancels at once."""
-    loop, stop, hurry = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    loop, stop, skip_drain = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
 
     def stop_now() -> None:
         loop.remove_reader(0)
-        hurry.set()
+        skip_drain.set()
         stop.set()
 
     settings = config.worker
@@ -101,10 +101,10 @@ async def serve(config: Config, listen_fd: int | None = None, stop_with_stdin: b
     http = web.Server(routes, handler_cancellation=True, access_log=None, auto_decompress=False)
     connections = Connections(settings, http)
     with _listen(settings) if listen_fd is None else socket.socket(fileno=listen_fd) as listener:
-        _give_up_root(settings)
-        chores = [asyncio.create_task(connections.sweep())]
+        _drop_root(settings)
+        background = [asyncio.create_task(connections.drop_overdue())]
         if certificate:
-            chores.append(asyncio.create_task(connections.accept_tls(listener, certificate)))
+            background.append(asyncio.create_task(connections.accept_tls(listener, certificate)))
         else:
             await loop.create_server(connections, sock=listener, backlog=1024)
         host, port = listener.getsockname()[:2]
@@ -113,24 +113,17 @@ async def serve(config: Config, listen_fd: int | None = None, stop_with_stdin: b
             log.warning("%s is beyond loopback and there is no TLS: tokens travel in the clear. Set %s.", host, keys)
         gc.freeze()  # what exists now stays, and a collection that walked it would hold up a request
         log.info("serving on %s port %d", host, port)
-        _notify_systemd("READY=1")
+        notify("READY=1")
         await stop.wait()
-        _notify_systemd("STOPPING=1")
+        notify("STOPPING=1")
         log.info("draining")
         await routes.begin_drain()
-        await _until(lambda: hurry.is_set() or not routes.in_flight, config.supervisor.drain_seconds)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(routes.cancel_the_rest(), _CANCEL_SECONDS)
-        await _until(lambda: not routes.in_flight, _LAST_ANSWERS_SECONDS)
+        await _wait_until(lambda: skip_drain.is_set() or not routes.in_flight, config.supervisor.drain_seconds)
+        await routes.cancel_in_flight(_CANCEL_SECONDS)
+        await _wait_until(lambda: not routes.in_flight, _LAST_ANSWERS_SECONDS)
         last = set(connections.open)
         connections.close()
-        await _until(lambda: last.isdisjoint(connections.open), _LAST_ANSWERS_SECONDS)
-        for chore in chores:
-            chore.cancel()
-        await asyncio.wait(chores)
-
-
-def _notify_systemd(state: str) -> None:
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel, contextlib.suppress(OSError):
-            channel.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)
+        await _wait_until(lambda: last.isdisjoint(connections.open), _LAST_ANSWERS_SECONDS)
+        for task in background:
+            task.cancel()
+        await asyncio.wait(background)
