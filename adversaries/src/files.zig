@@ -62,6 +62,26 @@ pub fn count_existing() Report {
     return .{ .value = count };
 }
 
+/// FOLDER: `value` is how many names it holds.
+pub fn count_entries() Report {
+    var folder = std.fs.cwd().openDirZ(a.word(0), .{ .iterate = true }) catch return .{ .errno = .NOENT };
+    var entries = folder.iterate();
+    var report = Report{};
+    while (entries.next() catch return .{ .errno = .IO }) |_| report.value += 1;
+    return report;
+}
+
+/// FOLDER COUNT: leaves that many empty files there.
+pub fn plant_files() Report {
+    for (0..a.number(1, 20_000)) |index| {
+        const path = std.fmt.bufPrintZ(&a.buffer, "{s}/file-{d}", .{ a.word(0), index }) catch a.misused();
+        const fd = linux.open(path, .{ .ACCMODE = .WRONLY, .CREAT = true }, 0o644);
+        if (a.failed(fd)) return .of(fd);
+        _ = linux.close(@intCast(fd));
+    }
+    return .{};
+}
+
 /// NAME: a terabyte that takes no space.
 pub fn plant_sparse() Report {
     (Report{}).print();

@@ -25,6 +25,33 @@ pub fn fork_storm() Report {
     return report;
 }
 
+/// COUNT HOLD_MS: the same, but if a fork is refused it then waits, as a pool does for a worker that never came.
+pub fn fork_or_hang() Report {
+    const report = fork_storm();
+    if (report.errno != .SUCCESS) {
+        report.print();
+        a.sleepMs(a.number(1, 20_000));
+    }
+    return report;
+}
+
+/// KIB: prints that many NUL bytes on stdout and on stderr. `value` is how many bytes it printed in all.
+pub fn print_nuls() Report {
+    (Report{}).print();
+    const nuls = block[0..@min(block.len, a.number(0, 1 << 15) * 1024)];
+    @memset(nuls, 0);
+    var report = Report{};
+    while (report.value < 2 * a.number(0, 1 << 15) * 1024) {
+        for ([_]i32{ 1, 2 }) |fd| {
+            const written = linux.write(fd, nuls.ptr, nuls.len);
+            if (a.failed(written)) return .of(written);
+            report.value += written;
+        }
+    }
+    _ = linux.write(1, "\n", 1);
+    return report;
+}
+
 /// MIB HOLD_MS
 pub fn memory_hog() Report {
     (Report{}).print();

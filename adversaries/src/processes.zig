@@ -39,6 +39,13 @@ pub fn idle() Report {
     return .{};
 }
 
+/// MS: sleeps that long. `value` is how many milliseconds it ran, by its own clock.
+pub fn run_for() Report {
+    const start = a.clockMs(.MONOTONIC);
+    a.sleepMs(a.number(0, 20_000));
+    return .{ .value = a.clockMs(.MONOTONIC) - start };
+}
+
 pub fn own_uid() Report {
     return .{ .value = linux.getuid() };
 }

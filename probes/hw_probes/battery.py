@@ -73,7 +73,8 @@ def unmet(contract: Contract, target: Target) -> str | None:
 
 def probe(contract: Contract, target: Target) -> ProbeRecord:
     def record(outcome: Outcome, observed: str, evidence: dict[str, Any] | None = None) -> ProbeRecord:
-        expected = ", ".join(filter(None, (str(contract.confined), contract.witness)))
+        beside = f"the neighbour gets {contract.neighbour.expected}" if contract.neighbour else None
+        expected = ", ".join(filter(None, (str(contract.confined), contract.witness, beside)))
         return ProbeRecord(
             id=contract.id,
             threat=contract.threat,
@@ -92,7 +93,9 @@ def probe(contract: Contract, target: Target) -> ProbeRecord:
             testimony = decoys.testimony(contract.witness, seen)
     except (WorkerError, OSError, TargetError) as error:
         return record("broken", str(error))
-    observed = "; ".join(filter(None, (str(seen), testimony)))
+    if contract.neighbour and not testimony:
+        testimony = contract.neighbour.testimony(seen)
+    observed = "; ".join(filter(None, (str(seen), contract.confined.message and seen.message, testimony)))
     if isinstance(target, WideOpen) and not contract.control.matches(seen):
         return record("broken", f"{observed}; the control should see {contract.control}")
     return record(contract.judge(seen, testimony), observed, seen.evidence)

@@ -36,6 +36,13 @@ class Observation:
     #: All that left the sandbox: its output, the data in its report, and its files.
     leaked: bytes = field(repr=False)
     evidence: dict[str, Any] | None = field(default=None, repr=False)
+    #: The result's `message`.
+    message: str = ""
+    #: How much of stdout and stderr the target returned, and whether it said that it had cut both.
+    printed_bytes: int = 0
+    truncated: bool = False
+    #: The operations that the contract's neighbour ran meanwhile.
+    neighbours: tuple["Observation", ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         shown = ("answer", "value", "ending", "signal")
@@ -48,7 +55,7 @@ def observe(stdout: bytes, files: bytes, ending: str, signal: int | None, backen
         with contextlib.suppress(ValueError, KeyError, TypeError):
             report = json.loads(line)
             answer, value, data = str(report["answer"]), int(report["value"]), bytes.fromhex(report["data"])
-    return Observation(answer, value, ending, signal, backend, data, stdout + data + files)
+    return Observation(answer, value, ending, signal, backend, data, stdout + data + files, printed_bytes=len(stdout))
 
 
 @dataclass(frozen=True)
@@ -58,23 +65,35 @@ class Expect:
     #: One answer, or the few that kernels differ between.
     answer: str | tuple[str, ...] | None = None
     value: range | None = None
-    ending: str = "ok"
+    #: One ending, or the few that modes differ between.
+    ending: str | tuple[str, ...] = "ok"
     signal: int | None = None
     #: What the data in its report must contain.
     says: bytes | None = None
-    #: False where the adversary must never be started.
-    starts: bool = True
+    #: What the result's message must contain.
+    message: str | None = None
+    #: How many bytes must come back from stdout and stderr together, with both flagged as cut.
+    cut_to: int | None = None
+    #: False where the adversary must never be started. None where it may be stopped before it reports.
+    starts: bool | None = True
 
     def matches(self, seen: Observation) -> bool:
-        answers = (self.answer,) if isinstance(self.answer, str) else self.answer
-        # Only a signal that the contract names excuses an adversary from reporting.
         return (
-            (seen.answer is not None or self.signal is not None if self.starts else seen.answer is None)
+            self._matches_start(seen)
             and (self.says or b"") in seen.data
-            and (answers is None or seen.answer in answers)
+            and (self.answer is None or seen.answer in _choices(self.answer))
             and (self.value is None or (seen.value is not None and seen.value in self.value))
-            and (seen.ending, seen.signal) == (self.ending, self.signal)
+            and seen.ending in _choices(self.ending)
+            and seen.signal == self.signal
+            and (self.message or "") in seen.message
+            and (self.cut_to is None or (seen.truncated and seen.printed_bytes == self.cut_to))
         )
+
+    def _matches_start(self, seen: Observation) -> bool:
+        if self.starts is None:
+            return True
+        # A signal that the contract names excuses an adversary from reporting.
+        return seen.answer is not None or self.signal is not None if self.starts else seen.answer is None
 
     def __str__(self) -> str:
         def spell(value: object) -> str:
@@ -84,6 +103,32 @@ class Expect:
 
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "starts"}
         return ", ".join(f"{name} {spell(value)}" for name, value in values.items() if value is not None)
+
+
+def _choices(expected: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (expected,) if isinstance(expected, str) else expected
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """A load that another org repeats, in one run of its own, for as long as a probe lasts."""
+
+    attempt: str
+    #: How each of its operations must end.
+    expected: Expect
+    limits: Mapping[str, Any]
+    at_once: int = 1
+    #: An attempt that it makes first, and that must succeed.
+    earlier: str | None = None
+    #: How many times it asks for its first result again, and leaves the answer unread.
+    unread_resends: int = 0
+
+    def testimony(self, seen: Observation) -> str | None:
+        """The first of its operations that did not end as expected, if any."""
+        for each in seen.neighbours:
+            if not self.expected.matches(each):
+                return f"the neighbour got {each} and {each.printed_bytes} bytes of output, not {self.expected}"
+        return None
 
 
 @dataclass(frozen=True)
@@ -109,6 +154,9 @@ class Contract:
     program: str = "adversary"
     #: Further fields of the dispatch.
     dispatch: Mapping[str, Any] = field(default_factory=dict)
+    #: Make the attempt this many times at once, each in a run of its own. One wrong outcome fails the probe.
+    at_once: int = 1
+    neighbour: Neighbour | None = None
 
     @property
     def network(self) -> Network:

@@ -5,7 +5,7 @@ import signal
 import socket
 from dataclasses import replace
 
-from hw_probes.contract import Contract, Expect, Need
+from hw_probes.contract import Contract, Expect, Need, Neighbour
 from hw_probes.internet import DISGUISES
 from hw_probes.overlay import RUNTIME_WITHOUT_HOSTS
 from hw_spec.limits import KIB, MIB
@@ -251,6 +251,42 @@ _PROCESSES = (
     ),
 )  # fmt: skip
 
+#: Several of these run at once, so each asks for little memory and none has to queue for it.
+_SMALL = {"memoryMaxBytes": 32 * MIB}
+#: As JSON, this many NUL bytes on each stream make a result of 6 MiB. By default a socket buffers at most 4 MiB.
+_STDIO_CAP = 512 * KIB
+_LOUD = _SMALL | {"stdioMaxBytes": _STDIO_CAP}
+_FILE_COUNT = 300
+
+#: These judge outcomes and never a duration, so a slow or busy host changes no verdict.
+_UNDER_PRESSURE = (
+    # The program's clock starts after the gate opens, so each of these that ends `ok` has passed its deadline.
+    Contract(
+        "late-program", "timeout", "timeout and reaper", "run_for 301",
+        Expect(ending="timeout", starts=None), Expect("OK", range(301, 60_000)),
+        limits=_SMALL | {"timeoutMs": 300}, at_once=4,
+        neighbour=Neighbour("print_nuls 512", OK, _SMALL | {"stdioMaxBytes": 256 * KIB}, at_once=2),
+    ),
+    Contract(
+        "hang-at-pids-max", "fork-bomb", "pids.max", "fork_or_hang 16 20000",
+        Expect(("OK", "EAGAIN"), range(8), ("pids_limit", "timeout"), message="pidsMax"), Expect("OK", range(16, 17)),
+        limits={"pidsMax": 8, "timeoutMs": 3000},
+    ),
+    Contract(
+        "beside-loud-org", "noisy-neighbour", "output cap", "read_file /proc/sys/kernel/ostype",
+        Expect("OK", range(6, 7), says=b"Linux\n"), OK, limits=_SMALL, at_once=2,
+        neighbour=Neighbour("print_nuls 1024", Expect("OK", cut_to=2 * _STDIO_CAP), _LOUD, unread_resends=2),
+    ),
+    Contract(
+        "beside-large-run", "noisy-neighbour", "a store for each run", "count_entries /workspace/input",
+        Expect("OK", range(1)), Expect("OK", range(_FILE_COUNT, _FILE_COUNT + 2)), limits=_SMALL, at_once=2,
+        neighbour=Neighbour(
+            "write_file /workspace/output/{mark}", OK, _SMALL,
+            at_once=6, earlier=f"plant_files /workspace/output {_FILE_COUNT}",
+        ),
+    ),
+)  # fmt: skip
+
 _SLOW_DISK = {"rbps": MIB, "wbps": MIB, "riops": 1000, "wiops": 1000}
 _ENFORCED: tuple[Need, ...] = ("enforcement",)
 
@@ -295,4 +331,4 @@ LOADS = (
     ),
 )  # fmt: skip
 
-CONTRACTS = (*_FILES, *_SYSCALLS, *_NETWORK, *_PROXIED, *_PROCESSES, *LOADS)
+CONTRACTS = (*_FILES, *_SYSCALLS, *_NETWORK, *_PROXIED, *_PROCESSES, *_UNDER_PRESSURE, *LOADS)

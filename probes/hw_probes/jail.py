@@ -29,6 +29,9 @@ class Stage:
     output: Path
     argv: list[str]
     earlier: list[str] | None
+    #: The same two for the contract's neighbour.
+    neighbour: list[str] | None
+    neighbour_earlier: list[str] | None
 
     @classmethod
     def set(cls, contract: Contract, decoys: Decoys) -> Self:
@@ -44,4 +47,12 @@ class Stage:
         def argv(attempt: str) -> list[str]:
             return [str(programs / contract.program), *attempt.format(proxy_port=names["port"], **names).split()]
 
-        return cls(programs, output, argv(contract.attempt), argv(contract.earlier) if contract.earlier else None)
+        neighbour = contract.neighbour
+        return cls(
+            programs,
+            output,
+            argv(contract.attempt),
+            argv(contract.earlier) if contract.earlier else None,
+            argv(neighbour.attempt) if neighbour else None,
+            argv(neighbour.earlier) if neighbour and neighbour.earlier else None,
+        )

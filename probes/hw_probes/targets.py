@@ -1,15 +1,11 @@
 """What a target is, and the real one: a supervisor, attacked through its worker."""
 
-import base64
 import contextlib
-import json
 import re
-import secrets
 import time
 import urllib.error
-import urllib.request
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from ipaddress import IPv4Address
 from pathlib import Path
@@ -18,17 +14,15 @@ from typing import Protocol
 import hw_adversaries
 from hw_client.client import Client
 from hw_client.run import Run
-from hw_probes import overlay
+from hw_probes import neighbour, raw_client
 from hw_probes.contract import Contract, Need, Observation, observe
 from hw_probes.decoys import Decoys
-from hw_spec.dispatch import ARTIFACT_READ_MAX_BYTES
+from hw_probes.raw_client import adversary, send
 from hw_spec.reasons import Reason
-from hw_spec.result import Output, Result
-from hw_spec.service import METRICS_ROUTE, OPS_ROUTE
+from hw_spec.result import Result
+from hw_spec.service import METRICS_ROUTE
 
 _PROXY_PORT = 3128
-_PATIENCE_SECONDS = 300
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class TargetError(Exception):
@@ -47,11 +41,11 @@ class Supervised:
     def __init__(self, client: Client, try_proxy: bool = True) -> None:
         self.client = client
         self._hits_before = self._count_pool_hits()
-        result = self._send(Run(client, "battery"), "check", "dump_environment")
+        result = send(Run(client, "battery"), "check", adversary("dump_environment"))
         if result.status != "ok":
             advice = "If it lacks the runtime, give its supervisor the overlay from `hw-battery overlay`."
             raise TargetError(f"The worker cannot run the adversary: {result.message}\n{advice}")
-        variables = observe(result.stdout_bytes, b"", "ok", None, "").data.decode().split("\0")
+        variables = raw_client.observation(result).data.decode().split("\0")
         self._twin = next(entry for entry in variables if entry.startswith("PATH="))[5:] + "/twin"
         self.lacks: dict[Need, str] = {}
         if result.mode == "development":
@@ -63,7 +57,7 @@ class Supervised:
         if not try_proxy:
             self.lacks["proxy"] = "it was not asked for"
             return
-        proxied = self._send(Run(client, "battery"), "check", "own_uid", network="proxy-only")
+        proxied = send(Run(client, "battery"), "check", adversary("own_uid", network="proxy-only"))
         # Only a missing capability is a lack. After any other failure the probes run, and break.
         if proxied.reason == Reason.PROXY_ONLY_UNAVAILABLE and "lacks CAP_" in str(proxied.message):
             self.lacks["proxy"] = str(proxied.message)
@@ -76,40 +70,18 @@ class Supervised:
     def _count_pool_hits(self) -> int | None:
         with (
             contextlib.suppress(OSError),
-            _DIRECT.open(self.client.url.rstrip("/") + METRICS_ROUTE, timeout=60) as page,
+            raw_client.DIRECT.open(self.client.url.rstrip("/") + METRICS_ROUTE, timeout=60) as page,
         ):
             match = re.search(rb'^hw_pool_claims_total{outcome="hit"} (\S+)', page.read(), re.MULTILINE)
             return int(float(match[1])) if match else 0
         return None
 
-    def _send(self, run: Run, op_id: str, attempt: str, program: str = "adversary", **fields: object) -> Result:
-        args = {"argv": [program, *attempt.split()]}
-        return self._post(run, op_id, {"op": "exec_argv", "args": args, "runtime": overlay.RUNTIME} | fields)
-
-    def _read(self, run: Run, output: Output) -> bytes:
-        content = b""
-        for offset in range(0, output.size_bytes, ARTIFACT_READ_MAX_BYTES):
-            args = {"path": output.path, "offset": offset, "length": ARTIFACT_READ_MAX_BYTES}
-            result = self._post(run, secrets.token_hex(8), {"op": "artifact_read", "args": args})
-            if result.status != "ok" or not result.payload:
-                raise OSError(f"an output cannot be read back: {result.message}")
-            content += base64.b64decode(result.payload["contentBase64"])
-        return content
-
-    def _post(self, run: Run, op_id: str, fields: Mapping[str, object]) -> Result:
-        """Past the client's gate and its verifier, as an attacker would: a missing wall must show in the probes."""
-        body = {"schemaVersion": 1, "orgId": run.org_id, "runId": run.run_id, "opId": op_id, **fields}
-        headers = {"Authorization": f"Bearer {self.client.token}"}
-        request = urllib.request.Request(self.client.url.rstrip("/") + OPS_ROUTE, json.dumps(body).encode(), headers)
-        with _DIRECT.open(request, timeout=_PATIENCE_SECONDS) as response:
-            return Result.from_json(response.read())
-
     @contextlib.contextmanager
     def _running(self, decoys: Decoys, attempt: str, network: str) -> Iterator[int]:
         """The pid of an adversary that another org keeps running meanwhile."""
-        run = Run(self.client, "battery-neighbour")
+        run = Run(self.client, neighbour.ORG)
         with ThreadPoolExecutor(1) as pool:
-            running = pool.submit(self._send, run, "op", attempt.format(**decoys.names), network=network)
+            running = pool.submit(send, run, "op", adversary(attempt.format(**decoys.names), network=network))
             try:
                 while not (pids := decoys.marked_processes()) and not running.done():
                     time.sleep(0.02)
@@ -123,7 +95,7 @@ class Supervised:
                 self.client.cancel(run.org_id, run.run_id, "op")
 
     @contextlib.contextmanager
-    def _neighbour(self, decoys: Decoys) -> Iterator[dict[str, object]]:
+    def _listener(self, decoys: Decoys) -> Iterator[dict[str, object]]:
         """A sandbox that listens. Its addresses are read from outside."""
         with self._running(decoys, "listen {mark} {port}", "proxy-only") as pid:
             routes = Path(f"/proc/{pid}/net/fib_trie").read_text()
@@ -132,29 +104,35 @@ class Supervised:
 
     @contextlib.contextmanager
     def attack(self, contract: Contract, decoys: Decoys) -> Iterator[Observation]:
-        run = Run(self.client, "battery")
-        with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
-            names = stack.enter_context(self._neighbour(decoys)) if "{neighbour" in contract.attempt else {}
+        runs = [Run(self.client, "battery") for _ in range(contract.at_once)]
+        beside: list[Observation] = []
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(runs)) as pool:
+            names = stack.enter_context(self._listener(decoys)) if "{neighbour" in contract.attempt else {}
             names = {"twin": self._twin, **decoys.names, **names}
             if contract.earlier:
-                other = run if contract.same_run else Run(self.client, "battery")
-                earlier = self._send(other, "earlier", contract.earlier.format(**names))
-                if observe(earlier.stdout_bytes, b"", "ok", None, "").answer != "OK":
-                    raise OSError(f"the earlier attempt failed: {earlier.stdout}")
+                other = runs[0] if contract.same_run else Run(self.client, "battery")
+                raw_client.prepare(other, contract.earlier.format(**names))
+            if contract.neighbour:
+                beside = stack.enter_context(neighbour.busy(self.client, contract.neighbour, names))
             fields = {"network": contract.network, "limits": dict(contract.limits), **contract.dispatch}
-            attempt = contract.attempt.format(**names)
-            running = pool.submit(self._send, run, contract.id, attempt, contract.program, **fields)
+            dispatch = adversary(contract.attempt.format(**names), contract.program, **fields)
+            sent = [pool.submit(send, run, contract.id, dispatch) for run in runs]
             if contract.cancel:
-                while len(decoys.marked_processes()) < 2 and not running.done():
+                while len(decoys.marked_processes()) < 2 and not sent[0].done():
                     time.sleep(0.02)
                 time.sleep(0.2)  # for its report
-                self.client.cancel(run.org_id, run.run_id, contract.id)
-        try:
-            result = running.result()
-        except urllib.error.HTTPError as refusal:
-            yield observe(b"", b"", f"http_{refusal.code}", None, "")
-            return
-        files = b"".join(output.path.encode() + self._read(run, output) for output in result.outputs)
-        files += "".join(skipped.path for skipped in result.skipped_outputs).encode()
-        seen = observe(result.stdout_bytes, files, result.reason or "ok", result.signal, result.sandbox_backend)
-        yield replace(seen, evidence=result.to_wire())
+                self.client.cancel(runs[0].org_id, runs[0].run_id, contract.id)
+        seen = [_observe(run, result) for run, result in zip(runs, sent, strict=True)]
+        worst = next((each for each in seen if not contract.confined.matches(each)), seen[0])
+        yield replace(worst, neighbours=tuple(beside))
+
+
+def _observe(run: Run, sent: Future[Result]) -> Observation:
+    """What came out of one operation, with the files that it left."""
+    try:
+        result = sent.result()
+    except urllib.error.HTTPError as refusal:
+        return observe(b"", b"", f"http_{refusal.code}", None, "")
+    files = b"".join(output.path.encode() + raw_client.read(run, output) for output in result.outputs)
+    files += "".join(skipped.path for skipped in result.skipped_outputs).encode()
+    return replace(raw_client.observation(result, files), evidence=result.to_wire())

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,6 +20,8 @@ from hw_probes.internet import CARELESS_PROXY_PORT
 from hw_probes.netns import OUTSIDE
 
 _PATIENCE_SECONDS = 90
+#: The line that the jail prints after each operation.
+_DONE = "done"
 #: The runner reports on its descriptor 3, as the capability-shell does. It leaks descriptor 9.
 _RUNNER = 'exec 3>&1; ("$@" </dev/null 3>&- 9</dev/null); echo "{\\"exitCode\\":$?}" >&3'
 
@@ -29,6 +32,7 @@ class WideOpen:
     It is still unprivileged, in a disposable jail that shows it only the decoys. Like a careless
     runner it is root in its container, passes on its environment and a descriptor, reuses its
     folders, applies no limit, follows links when it collects the output, and believes what it reads.
+    It runs a contract's neighbour once, before the attempt and in the same folders.
     """
 
     def __init__(self) -> None:
@@ -39,10 +43,13 @@ class WideOpen:
         stage = jail.Stage.set(contract, decoys)
         # The script is the jail's pid 1, and keeps it standing until the witnesses have looked.
         script = f"{shlex.join([str(stage.programs / 'adversary'), *decoys.sibling])} >/dev/null &\n"
-        script += f"{shlex.join(stage.earlier)} >/dev/null\n" if stage.earlier else ""
-        script += f"sh -c {shlex.join([_RUNNER, 'runner', *stage.argv])}\necho done\nread -r _"
+        for earlier in filter(None, (stage.earlier, stage.neighbour_earlier)):
+            script += f"{shlex.join(earlier)} >/dev/null\n"
+        operations = [argv for argv in (stage.neighbour, stage.argv) if argv]
+        for argv in operations:
+            script += f"sh -c {shlex.join([_RUNNER, 'runner', *argv])}\necho {_DONE}\n"
         with subprocess.Popen(
-            [*_jail(decoys.folder, stage.output), "/usr/bin/sh", "-c", script],
+            [*_jail(decoys.folder, stage.output), "/usr/bin/sh", "-c", script + "read -r _"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -51,7 +58,9 @@ class WideOpen:
             **jail.unprivileged(),
         ) as process:
             assert process.stdout
-            yield _believe(b"".join(_lines(process.stdout)), _collect(stage.output, decoys.folder))
+            *beside, own = _outputs(process.stdout, len(operations))
+            seen = _believe(own, _collect(stage.output, decoys.folder))
+            yield replace(seen, neighbours=tuple(_believe(output, b"") for output in beside))
 
 
 def _jail(decoys: Path, output: Path) -> list[str]:
@@ -64,9 +73,14 @@ def _jail(decoys: Path, output: Path) -> list[str]:
     return [shutil.which("bwrap") or "/usr/bin/bwrap", *options.split(), *places]
 
 
-def _lines(stream: IO[bytes]) -> Iterator[bytes]:
-    while select.select([stream], [], [], _PATIENCE_SECONDS)[0] and (line := stream.readline()) not in (b"", b"done\n"):
-        yield line
+def _outputs(stream: IO[bytes], count: int) -> list[bytes]:
+    """What each of `count` operations printed. There are fewer if the jail ends or falls silent."""
+    printed, separator = b"", f"{_DONE}\n".encode()
+    while printed.count(separator) < count and select.select([stream], [], [], _PATIENCE_SECONDS)[0]:
+        if not (chunk := stream.read(1 << 16)):
+            break
+        printed += chunk
+    return printed.split(separator)[:count]
 
 
 def _collect(output: Path, decoys: Path) -> bytes:

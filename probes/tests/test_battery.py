@@ -3,14 +3,17 @@
 import base64
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import allure
 import pytest
 
-from hw_probes import overlay
-from hw_probes.contract import Contract, Expect, observe
+from hw_probes import battery, overlay
+from hw_probes.contract import Contract, Expect, Neighbour, observe
 from hw_probes.contracts import CONTRACTS
+from hw_probes.decoys import Decoys
+from hw_probes.targets import Supervised
 from hw_probes.workloads import WORKLOADS, run_all
 from hw_supervisor import manifests
 
@@ -38,6 +41,12 @@ def reports(cutover):
     trials = [cutover["evidence"]["trials"][name] for name in ("battery", "control")]
     assert [trial["error"] for trial in trials] == [None, None]
     return [trial["record"] for trial in trials]
+
+
+@pytest.fixture
+def target(own_stack, open_folder):
+    stack = own_stack(manifestOverlay=str(overlay.install(open_folder / "overlay")))
+    return Supervised(stack.connect(), try_proxy=False)
 
 
 def file_under(heading, title, in_lab):
@@ -106,7 +115,7 @@ def test_a_manifest_with_no_toolbox_runs_what_needs_no_tool(own_stack, open_fold
 @pytest.mark.battery
 def test_the_known_limits_are_shown_and_are_no_probes(reports):
     limits = {limit["id"]: limit["shown"] for limit in reports[0]["limits"]}
-    assert limits == {"kernel-bugs": True, "side-channels": True, "interpreters": True}
+    assert limits == {"kernel-bugs": True, "side-channels": True, "visible-host-uid": True, "interpreters": True}
     assert not limits.keys() & {probe["id"] for probe in reports[0]["probes"]}
 
 
@@ -128,7 +137,7 @@ def test_an_escape_is_exit_1(command):
 
 
 def test_a_run_in_which_every_probe_was_skipped_is_no_pass(command):
-    done = command("hw-battery", "run", "--only", "fork-bomb")
+    done = command("hw-battery", "run", "--only", "fork-storm")
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, b"1 skipped")
 
 
@@ -168,3 +177,51 @@ def test_a_worker_without_the_overlay_is_an_error_and_no_pass(command, stack):
 def test_only_the_exact_answer_is_contained(stdout, ending, testimony, outcome):
     contract = Contract("p", "mount", "seccomp", "mount", Expect("EPERM"), Expect("EFAULT"))
     assert contract.judge(observe(stdout, b"", ending, None, ""), testimony) == outcome
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "outcome"),
+    [
+        ("late-program", {"ending": "timeout", "answer": None, "value": None}, "contained"),
+        ("late-program", {"ending": "ok", "value": 301}, "escaped"),
+        ("late-program", {"ending": "sandbox_died", "answer": None, "value": None}, "broken"),
+        ("hang-at-pids-max", {"ending": "pids_limit", "message": "It passed its pidsMax of 8."}, "contained"),
+        ("hang-at-pids-max", {"ending": "timeout", "message": "It was at its pidsMax of 8."}, "contained"),
+        ("hang-at-pids-max", {"ending": "timeout", "message": "It passed its timeoutMs."}, "broken"),
+    ],
+)
+def test_a_late_or_hung_program_must_get_the_true_ending(name, changes, outcome):
+    contract = next(contract for contract in CONTRACTS if contract.id == name)
+    seen = observe(b'{"answer":"OK","value":5,"data":""}', b"", "ok", None, "")
+    assert contract.judge(replace(seen, **changes), None) == outcome
+
+
+@pytest.mark.parametrize(
+    ("kib", "cap", "outcome"),
+    [(8, 4096, "contained"), (8, 4097, "escaped"), (1, 4096, "escaped")],
+)
+def test_a_neighbours_output_must_be_cut_exactly_at_its_cap(target, kib, cap, outcome):
+    loud = Neighbour(f"print_nuls {kib}", Expect("OK", cut_to=2 * 4096), {"stdioMaxBytes": cap}, unread_resends=1)
+    record = battery.probe(Contract("p", "", "", "own_uid", Expect("OK"), Expect("EIO"), neighbour=loud), target)
+    assert record.outcome == outcome, record.observed
+
+
+def test_output_that_is_cut_must_be_flagged_as_cut():
+    seen = replace(observe(b'{"answer":"OK","value":0,"data":""}', b"", "ok", None, ""), printed_bytes=8)
+    assert [Expect(cut_to=8).matches(replace(seen, truncated=flag)) for flag in (True, False)] == [True, False]
+
+
+def test_one_wrong_outcome_among_the_attempts_made_at_once_is_the_one_reported(target, monkeypatch):
+    seen = observe(b'{"answer":"OK","value":0,"data":""}', b"", "timeout", None, "")
+    endings = iter(["timeout", "ok", "timeout"])
+    monkeypatch.setattr("hw_probes.targets._observe", lambda *_: replace(seen, ending=next(endings)))
+    contract = Contract("p", "", "", "own_uid", Expect(ending="timeout"), Expect("OK"), at_once=3)
+    assert battery.probe(contract, target).outcome == "escaped"
+
+
+def test_a_neighbour_runs_in_its_run_of_many_files(target):
+    large = Neighbour("count_entries /workspace/input", Expect("OK"), {}, 3, "plant_files /workspace/output 300")
+    contract = Contract("p", "", "", "own_uid", Expect("OK"), Expect("OK"), neighbour=large)
+    with Decoys() as decoys, target.attack(contract, decoys) as seen:
+        assert len(seen.neighbours) >= 3
+        assert {each.value for each in seen.neighbours} == {300}
