@@ -50,12 +50,16 @@ def variations(result):
             yield from ({path: value} for value in (GONE, None, 0, False, ""))
     for reason in Reason:
         yield {"status": reason.status, "reason": reason.value, "message": "."}
+    yield from ({"schemaVersion": version} for version in (1, 2, 3))
+    yield from ({"amendmentHash": value} for value in (None, "sha256:" + "0" * 64))
     yield {
         "payload": {"\U0001f600": 1e21, "\ufb33": [0.1, -0.0, 1e-7], "10": "\u2028\x7f\x1f", "9": {}, "__proto__": 1}
     }
 
 
-@pytest.mark.parametrize("name", ["accept-proxy", "accept-denied", "accept-cleanup-retried"])
+@pytest.mark.parametrize(
+    "name", ["accept-proxy", "accept-denied", "accept-cleanup-retried", "accept-v2-amended", "accept-v2-denied"]
+)
 def test_it_agrees_with_the_python_verifier_on_whatever_a_supervisor_might_sign(tmp_path, name):
     good, dispatch, policy = (
         json.loads((FIXTURES / name / f"{stem}.json").read_bytes()) for stem in ("result", "dispatch", "policy")
@@ -79,6 +83,7 @@ def test_it_agrees_with_the_python_verifier_on_whatever_a_supervisor_might_sign(
 def run_under(stack, tmp_path):
     def run(edits, *argv, token=stack.token):
         policy = {"policyVersion": 1, "mode": "development", "trustedKeys": [stack.connect().health().receipt_key]}
+        policy["minSchemaVersion"] = 2
         (tmp_path / "policy.json").write_text(json.dumps(edited(policy, edits)), encoding="utf-8-sig")
         return node("run.js", tmp_path / "policy.json", *argv, SANDBOX_WORKER_URL=stack.url, SANDBOX_WORKER_TOKEN=token)
 

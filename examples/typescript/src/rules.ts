@@ -14,11 +14,11 @@ const BACKENDS = {
 const DENIALS = [
   "host_not_ready", "unknown_operation", "handler_missing", "invalid_args", "unknown_runtime", "network_not_allowed",
   "proxy_only_unavailable", "limit_above_ceiling", "allowlist_widened", "executable_not_allowed", "run_store_lost",
-  "specialist_mismatch",
+  "specialist_mismatch", "run_store_damaged",
 ];
 const BEFORE_LAUNCH = [
   ...DENIALS, "cancelled", "host_disk_full", "internal_error", "interrupted", "landlock_failed", "launch_failed",
-  "result_expired", "run_store_full", "sandbox_died", "seccomp_failed",
+  "result_expired", "run_store_full", "sandbox_died", "seccomp_failed", "host_out_of_memory",
 ];
 const SEEN_AT_THE_GATE = ["sandboxProfileHash", "seccompProfileHash", "effectiveNetwork", "hostUid", "limits"];
 const OBSERVED = [...SEEN_AT_THE_GATE, "bwrapVersion", "bwrapPath", "bwrapHash", "supervisorVersion"];
@@ -93,10 +93,13 @@ export function rules(result: Json, read: (field: string) => Json, dispatch: Dis
 
   return [
     ["dispatch_mismatch", "dispatchHash", (hash) => hash === digest(canonical(dispatch))],
+    ["version_too_old", "schemaVersion", (version) => version >= (policy.minSchemaVersion ?? 1)],
     ["mode_mismatch", "mode", (named) => named === mode],
     ["backend_mismatch", "sandboxBackend", (backend) => backend === BACKENDS[mode]],
     ["adr_mismatch", "adrHash", (hash) =>
       mode !== "production" ? hash === null : hash === null ? !launched : hash === policy.adrHash],
+    ["amendment_mismatch", "amendmentHash", (hash) =>
+      hash === null || (mode === "production" && hash === policy.amendmentHash)],
     ["not_enforced", "unenforced", (names) => mode === "development" || names.length === 0],
     ["manifest_overlay", "manifestOverlayHash", (hash) => mode !== "production" || hash === null],
     ...each("hash_not_pinned", Object.keys(policy.pins ?? {}), (hash, name) =>

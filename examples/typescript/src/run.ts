@@ -13,7 +13,7 @@ async function main([policyFile, ...argv]: string[]): Promise<number> {
   // TextDecoder drops a byte-order mark.
   const policy = JSON.parse(new TextDecoder().decode(readFileSync(policyFile)));
   const { status, reason, message, stdout, stderr } = await dispatch(url, token, policy, {
-    schemaVersion: 1,
+    schemaVersion: 2,
     orgId: "example",
     runId: randomUUID(),
     opId: "op-1",

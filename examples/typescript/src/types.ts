@@ -16,7 +16,8 @@ export interface Limits {
 }
 
 export interface Dispatch {
-  schemaVersion: 1;
+  /** The result has the same. A worker of the first release takes only 1. */
+  schemaVersion: 1 | 2;
   orgId: string;
   runId: string;
   opId: string;
@@ -35,6 +36,9 @@ export interface Policy {
   trustedKeys?: string[];
   /** There is no default here: without it, no production operation is accepted. */
   adrHash?: string;
+  /** Nor here: without it, no result that names an amendment is accepted. */
+  amendmentHash?: string;
+  minSchemaVersion?: 1 | 2;
   pins?: Record<string, string[]>;
   ceilings?: Limits;
   networks?: Network[];
@@ -42,6 +46,7 @@ export interface Policy {
 }
 
 export interface Result {
+  schemaVersion: 1 | 2;
   status: "ok" | "error" | "denied" | "timeout" | "cancelled";
   reason: string | null;
   message: string | null;
@@ -51,4 +56,6 @@ export interface Result {
   payload: Record<string, unknown> | null;
   outputs: { path: string; sizeBytes: number; sha256: string }[];
   storeId: string | null;
+  /** Only in version 2. */
+  amendmentHash?: string | null;
 }

@@ -2,14 +2,15 @@
 
 import policySchema from "./policy.schema.json";
 import { asSigned, canonical, open } from "./receipt";
-import resultSchema from "./result.schema.json";
 import { rules } from "./rules";
 import { isObject, type Json, shapeFaults, type Violation } from "./shape";
 import { quoted } from "./text";
 import type { Dispatch, Policy, Result } from "./types";
+import { NEW_FIELDS, schemaOf } from "./versions";
 
 const UNREADABLE = Symbol("a field that has been reported already");
 const LISTED = 100;
+const SCHEMAS = { 1: schemaOf(1), 2: schemaOf(2) };
 
 // A hostile worker chooses the names of unknown fields, so they are quoted.
 const describe = (found: Violation[]) => found.map(({ code, field }) => `${code} ${quoted(field, 200)}`).join(", ");
@@ -35,14 +36,18 @@ export function verify(result: Json, dispatch: Dispatch, policy: Policy): Result
 }
 
 export function violations(result: Json, dispatch: Dispatch, policy: Policy): Violation[] {
+  // The dispatch decides the version, so that a result cannot choose the rules that it is held to.
+  const schema = SCHEMAS[dispatch.schemaVersion === 2 ? 2 : 1];
   const found: Violation[] = [];
-  for (const fault of shapeFaults(result, resultSchema)) if (found.push(fault) === LISTED) return found;
+  for (const fault of shapeFaults(result, schema)) if (found.push(fault) === LISTED) return found;
   if (!isObject(result)) return found;
   const faulty = new Set(found.map(({ field }) => field));
 
   function read(field: string): Json {
     const steps = field.split(".");
     if (steps.some((_, n) => faulty.has(steps.slice(0, n + 1).join(".")))) throw UNREADABLE;
+    // A field that the result's version lacks reads as null.
+    if (NEW_FIELDS.includes(steps[0]) && !Object.hasOwn(result, steps[0])) return null;
     return steps.reduce((value, step) => (value === null ? null : value[step]), result);
   }
   for (const [code, field, holds] of rules(result, read, dispatch, checkPolicy(policy))) {
@@ -57,7 +62,7 @@ export function violations(result: Json, dispatch: Dispatch, policy: Policy): Vi
   if (unsound.has("receipt")) return found;
   const payload = open(result.receipt, policy.trustedKeys ?? []);
   if (typeof payload === "string") return [...found, { code: payload, field: "receipt" }];
-  const sound = resultSchema.required.filter((name) => name !== "receipt" && !unsound.has(name));
+  const sound: string[] = schema.required.filter((name: string) => name !== "receipt" && !unsound.has(name));
   const ours = Object.fromEntries(sound.map((name) => [name, asSigned(name, result[name], dispatch.nonce ?? "")]));
   if (payload.equals(Buffer.from(canonical(ours)))) return found;
   const theirs = JSON.parse(payload.toString());
