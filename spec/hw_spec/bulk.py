@@ -1,4 +1,7 @@
-"""Finds faults in long lists and crowded objects one at a time, because pydantic would collect them all."""
+"""Finds the faults in long lists, and in objects with many unknown keys, one at a time.
+
+pydantic collects every fault before it reports any, so a hostile answer could make it use a great deal of memory.
+"""
 
 import functools
 import typing
@@ -11,16 +14,16 @@ from pydantic_core import ErrorDetails
 from hw_spec.rules import Location
 from hw_spec.wire import WireModel
 
-#: So many items, or unknown keys, are left to the model.
-_FEW = 8
+#: Up to this many items in a list, or unknown keys in an object, are cheap enough for ordinary validation.
+_MAX_LEFT_TO_PYDANTIC = 8
 
 
 def bulk_faults(model: type[WireModel], value: object, location: Location = ()) -> Iterator[ErrorDetails]:
-    """Lazy. If there is none, validating `value` can find only a small number of faults."""
+    """Yields faults as it finds them. If it yields none, validating `value` can find only a small number."""
     if not isinstance(value, dict):
         return
     names, nested = _layout(model)
-    if len(value) > len(names) + _FEW:
+    if len(value) > len(names) + _MAX_LEFT_TO_PYDANTIC:
         for name in value:
             if name not in names:
                 yield {"type": "extra_forbidden", "loc": (*location, name), "msg": "", "input": None}
@@ -36,11 +39,11 @@ def bulk_faults(model: type[WireModel], value: object, location: Location = ()) 
 def _item_faults(kind: Any, items: list[object], location: Location) -> Iterator[ErrorDetails]:
     is_model = _is_model(kind)
     for index, item in enumerate(items):
-        is_sound = True
+        is_valid = True
         for fault in bulk_faults(kind, item, (*location, index)) if is_model else ():
-            is_sound = False
+            is_valid = False
             yield fault
-        if is_sound and len(items) > _FEW:
+        if is_valid and len(items) > _MAX_LEFT_TO_PYDANTIC:
             try:
                 _adapter(kind).validate_python(item, strict=True, by_alias=True, by_name=False)
             except ValidationError as error:
@@ -50,7 +53,7 @@ def _item_faults(kind: Any, items: list[object], location: Location) -> Iterator
 
 @functools.cache
 def _layout(model: type[WireModel]) -> tuple[frozenset[str], list[tuple[str, Any, bool]]]:
-    """Its fields' names; and of each list or model in it the name, the type inside, and whether it is a list."""
+    """The wire names of the model's fields, and a `(name, inner type, is a list)` for each list or model among them."""
     nested = []
     for field in model.model_fields.values():
         if typing.get_origin(field.annotation) is list:

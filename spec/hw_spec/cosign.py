@@ -39,7 +39,7 @@ AMENDMENT_REMEDY = (
 )
 AMENDMENT_NAMESPACE = "humanwork-adr-022a"
 
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 _FINGERPRINT = re.compile(rb" key (SHA256:[A-Za-z0-9+/]{43})$")
 
 
@@ -56,7 +56,7 @@ class CosignFile(WireModel):
 
 
 class CosignStatus(WireModel):
-    """What the check saw."""
+    """Who has signed a document, and what keeps it from counting as cosigned."""
 
     adr_hash: Digest | None
     #: Each signer that the ADR lists, with the fingerprint of the key that signed, or null.
@@ -81,6 +81,8 @@ class Places:
     cosign_file: Path
     allowed_signers: Path
     namespace: str = NAMESPACE
+    #: What messages call the document.
+    title: str = "the ADR"
 
     @classmethod
     def of(cls, config: SupervisorConfig) -> Self:
@@ -97,12 +99,16 @@ class Places:
             Path(config.amendment_cosign_file or DEFAULT_CONFIG.with_name("adr-022a.cosign")),
             cls.of(config).allowed_signers,
             AMENDMENT_NAMESPACE,
+            "the amendment",
         )
 
 
 @dataclass(frozen=True)
 class Papers:
-    """The three files, each read once, so that what is hashed is what is verified. A string says why one is not."""
+    """The contents of the three files in `places`. A string in place of the bytes says why a file was not read.
+
+    Each is read once, so that what is hashed is what is verified.
+    """
 
     places: Places
     adr: bytes | str
@@ -113,33 +119,33 @@ class Papers:
     def read(cls, places: Places) -> Self:
         return cls(
             places,
-            _read("the ADR", places.adr),
-            _read("the cosign file", places.cosign_file, is_trusted=True),
-            _read("the list of allowed signers", places.allowed_signers, is_trusted=True),
+            _read(places.title, places.adr),
+            _read("the cosign file", places.cosign_file, root_only=True),
+            _read("the list of allowed signers", places.allowed_signers, root_only=True),
         )
 
 
 def check(papers: Papers) -> CosignStatus:
-    """Whatever goes wrong is a problem in the answer, and no exception."""
+    """Verifies each signer's signature with ssh-keygen. It does not raise: every failure is listed in `problems`."""
     adr, keys, problems = None, dict[str, str | None](), []
     try:
-        adr = Adr.parse(_need(papers.adr), str(papers.places.adr))
+        adr = Adr.parse(_require(papers.adr), str(papers.places.adr))
         keys = dict.fromkeys(adr.signers)
-        signatures = CosignFile.from_json(_need(papers.cosign_file), str(papers.places.cosign_file)).signatures
-        allowed = _need(papers.allowed_signers).removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+        signatures = CosignFile.from_json(_require(papers.cosign_file), str(papers.places.cosign_file)).signatures
+        allowed = _require(papers.allowed_signers).removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
         for name in sorted({each.signer for each in signatures} - set(adr.signers)):
-            problems.append(f"{name} has signed, and the ADR does not list that name")
+            problems.append(f"{name} has signed, and {papers.places.title} does not list that name")
         for name in adr.signers:
             try:
                 theirs = [each for each in signatures if each.signer == name]
-                keys[name] = _key_of(name, theirs, adr, allowed, papers.places.namespace)
+                keys[name] = _key_of(name, theirs, adr, allowed, papers.places)
             except InputError as error:
                 problems.append(str(error))
     except InputError as error:
         problems.append(str(error))
     except (OSError, subprocess.SubprocessError) as error:
         problems.append(f"ssh-keygen did not run: {error}")
-    # ssh-keygen is content with one key under every name.
+    # ssh-keygen would accept one key under every name.
     for key in sorted(set(filter(None, keys.values()))):
         if len(names := [name for name in keys if keys[name] == key]) > 1:
             problems.append(f"{' and '.join(names)} signed with the same key, {key}")
@@ -147,30 +153,31 @@ def check(papers: Papers) -> CosignStatus:
 
 
 def ssh_keygen() -> str:
-    """Never from PATH, or a variable could put a program that always agrees in its place."""
+    """The path of ssh-keygen. PATH is not searched, since it could lead to a program that accepts every signature."""
     if program := shutil.which("ssh-keygen", path="/usr/bin:/bin"):
         return program
     raise FileNotFoundError("it is not in /usr/bin; install openssh-client")
 
 
-def _key_of(name: str, signatures: list[Cosign], adr: Adr, allowed: bytes, namespace: str) -> str:
+def _key_of(name: str, signatures: list[Cosign], adr: Adr, allowed: bytes, places: Places) -> str:
     """The fingerprint of the key with which `name` signed."""
     if len(signatures) != 1:
         raise refuse("", f"{name} has {'more than one signature' if signatures else 'not signed'}")
     (cosign,) = signatures
     if cosign.adr_hash != adr.hash:
-        raise refuse("", f"the ADR was edited since {name} signed it ({cosign.adr_hash[:19]} is now {adr.hash[:19]})")
+        change = f"{cosign.adr_hash[:19]} is now {adr.hash[:19]}"
+        raise refuse("", f"{places.title} was edited since {name} signed it ({change})")
     with _in_memory(cosign.signature.encode(errors="replace")) as signature, _in_memory(allowed) as signers:
 
         def ask(*question: str) -> str | None:
-            argv = [ssh_keygen(), "-Y", *question, "-n", namespace, "-s", f"/proc/self/fd/{signature}"]
+            argv = [ssh_keygen(), "-Y", *question, "-n", places.namespace, "-s", f"/proc/self/fd/{signature}"]
             done = subprocess.run(
                 argv,
                 input=adr.hash.encode(),
                 capture_output=True,
                 env={},
                 pass_fds=(signature, signers),
-                timeout=_PATIENCE_SECONDS,
+                timeout=_TIMEOUT_SECONDS,
             )
             match = _FINGERPRINT.search(done.stdout.strip())
             return match[1].decode() if match and done.returncode == 0 else None
@@ -179,12 +186,14 @@ def _key_of(name: str, signatures: list[Cosign], adr: Adr, allowed: bytes, names
             return key
         if key := ask("check-novalidate"):
             raise refuse("", f"{name} signed with an unknown key: allowed_signers does not give {key} that name today")
-    raise refuse("", f"the signature of {name} is not one over this ADR's digest in the namespace {quoted(namespace)}")
+    wanted = f"{places.title}'s digest in the namespace {quoted(places.namespace)}"
+    raise refuse("", f"the signature of {name} is not one over {wanted}")
 
 
 @contextlib.contextmanager
 def _in_memory(data: bytes) -> Iterator[int]:
-    """The supervisor's unit has no writable /tmp, and some builds of Python lack os.memfd_create."""
+    """The descriptor of an in-memory file that holds `data`, since the supervisor's unit has no writable /tmp."""
+    # Some builds of Python lack os.memfd_create.
     close_on_exec = 1
     if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"cosign", close_on_exec)) < 0:
         raise OSError(ctypes.get_errno(), "memfd_create failed")
@@ -194,14 +203,14 @@ def _in_memory(data: bytes) -> Iterator[int]:
         yield descriptor
 
 
-def _read(what: str, path: Path, is_trusted: bool = False) -> bytes | str:
+def _read(what: str, path: Path, root_only: bool = False) -> bytes | str:
     try:
         # Waiting on a FIFO would freeze the last answer, which may be GO.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
                 return f"{what} {path} is not a regular file"
-            if is_trusted and (opening := _opening(path, status)):
+            if root_only and (opening := _opening(path, status)):
                 return f"only root may change {what} {path}, but {opening}"
             data = file.read(FILE_MAX_BYTES + 1)
     except FileNotFoundError:
@@ -220,7 +229,8 @@ def _opening(path: Path, status: os.stat_result) -> str | None:
     return on_the_way or ownership.opening_of(path, status, trusted_uid=uid)
 
 
-def _need(paper: bytes | str) -> bytes:
-    if isinstance(paper, str):
-        raise refuse("", paper)
-    return paper
+def _require(content: bytes | str) -> bytes:
+    """The bytes of a file in `Papers`. Raises InputError with the cause if it was not read."""
+    if isinstance(content, str):
+        raise refuse("", content)
+    return content

@@ -28,7 +28,7 @@ _NO_ENVIRONMENT = (
     "no environment is passed through; send values in argv, on stdin or as files, "
     "or have the operator add them to the runtime's env"
 )
-_UNTYPED = dict.fromkeys(("cmd", "command", "script", "shell"), _NO_RAW_SHELL) | dict.fromkeys(
+_SHELL_AND_ENVIRONMENT = dict.fromkeys(("cmd", "command", "script", "shell"), _NO_RAW_SHELL) | dict.fromkeys(
     ("env", "environment", "envPassthrough"), _NO_ENVIRONMENT
 )
 
@@ -68,7 +68,7 @@ def encode_base64(data: bytes) -> str:
 
 
 class ExecArgv(WireModel):
-    refused_names: ClassVar[dict[str, str]] = _UNTYPED
+    refused_names: ClassVar[dict[str, str]] = _SHELL_AND_ENVIRONMENT
 
     argv: Annotated[list[Argument], Field(min_length=1, max_length=4096), AfterValidator(_check_argv)]
     stdin_base64: Base64 = ""
@@ -151,7 +151,9 @@ class OperationIds(WireModel):
 
 class Dispatch(OperationIds):
     refused_names: ClassVar[dict[str, str]] = (
-        _UNTYPED | dict.fromkeys(("timeoutMs", "stdioMaxBytes"), "put it in limits") | LimitOverrides.refused_names
+        _SHELL_AND_ENVIRONMENT
+        | dict.fromkeys(("timeoutMs", "stdioMaxBytes"), "put it in limits")
+        | LimitOverrides.refused_names
     )
 
     schema_version: SchemaVersion

@@ -8,6 +8,7 @@ from typing import Annotated, Self
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
 from pydantic import AfterValidator, Field
 
 from hw_spec.errors import refuse
@@ -27,6 +28,7 @@ def decode_base64(text: str) -> bytes:
 
 @lru_cache(maxsize=4096)
 def _parse(key: str) -> tuple[str, Ed25519PublicKey]:
+    """The key's id and its object. Cached, because every result is checked against all the keys of a policy."""
     try:
         raw = decode_base64(key.removeprefix(_PREFIX)) if key.startswith(_PREFIX) else b""
         return digest(raw), Ed25519PublicKey.from_public_bytes(raw)
@@ -62,7 +64,7 @@ class NotAuthentic(Exception):
 
 
 class UntrustedKey(NotAuthentic):
-    """It names no key that is trusted."""
+    """An envelope whose `keyid` belongs to none of the trusted keys."""
 
 
 class Envelope(WireModel):
@@ -88,15 +90,13 @@ class Envelope(WireModel):
 
 class SigningKey:
     def __init__(self, key: Ed25519PrivateKey | None = None) -> None:
-        """Without `key`, a new one."""
+        """Generates a new key if `key` is not given."""
         self._key = key or Ed25519PrivateKey.generate()
         self.public = _PREFIX + base64.b64encode(self._key.public_key().public_bytes_raw()).decode()
         self._id = key_id(self.public)
 
     @classmethod
     def from_pem(cls, data: bytes, source: str) -> Self:
-        from cryptography.hazmat.primitives.serialization import load_pem_private_key
-
         try:
             key = load_pem_private_key(data, None)
         except (ValueError, TypeError, UnsupportedAlgorithm):
@@ -107,8 +107,6 @@ class SigningKey:
         return cls(key)
 
     def to_pem(self) -> bytes:
-        from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
-
         return self._key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
 
     def sign(self, payload_type: str, payload: bytes) -> Envelope:

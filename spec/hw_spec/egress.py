@@ -1,4 +1,4 @@
-"""The egress proxy's policy, and its account of one operation."""
+"""The egress proxy's policy, and its report on one operation."""
 
 import re
 from ipaddress import ip_address, ip_network
@@ -14,7 +14,7 @@ _PATTERN = re.compile(r"(\*\.)?([a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z_][a-z0-9_-]{0,
 
 
 def _check_host(host: str) -> str:
-    """Gives the spelling that the proxy compares with."""
+    """Returns the host in the normal form that the proxy compares with: lowercase, and without a final dot."""
     name = host.lower().removesuffix(".")
     if host.isascii() and _PATTERN.fullmatch(name):
         return name

@@ -25,4 +25,5 @@ class InputError(ValueError):
 
 
 def refuse(field: str, message: str, source: str | None = None) -> InputError:
+    """An InputError with one fault, for the caller to raise. `source` names the file that the input came from."""
     return InputError(Fault(field, message), source=source)

@@ -9,8 +9,6 @@ from pydantic import Field
 
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 
-_SORTED = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), sort_keys=True)
-
 
 def digest(data: bytes) -> str:
     return "sha256:" + hashlib.sha256(data).hexdigest()
@@ -18,19 +16,20 @@ def digest(data: bytes) -> str:
 
 def canonical(value: Any) -> bytes:
     """A JSON value in RFC 8785 form. Raises ValueError if it has none."""
-    if type(value) is str:
-        return json.encoder.encode_basestring(value).encode()
-    if type(value) is list and not value:
-        return b"[]"
     return canonical_plain(value) if _is_plain(value) else rfc8785.dumps(value)
 
 
 def canonical_plain(value: Any) -> bytes:
-    """The same, several times faster, for a value known to have only ASCII keys and integers below 2^53."""
-    return _SORTED.encode(value).encode()
+    """The RFC 8785 form of a value that has only ASCII keys, no floats, and integers below 2^53.
+
+    For such a value the standard library writes the same bytes as the rfc8785 package, and is several times faster.
+    The two differ only in how they sort other keys and how they write other numbers.
+    """
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=True).encode()
 
 
 def _is_plain(value: Any) -> bool:
+    """Whether `canonical_plain` can write `value`."""
     kind = type(value)
     if kind is dict:
         return all(type(key) is str and key.isascii() and _is_plain(item) for key, item in value.items())

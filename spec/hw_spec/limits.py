@@ -118,7 +118,7 @@ class Limits(_LimitValues):
     def above(self, ceilings: "Limits") -> dict[str, int | str]:
         """The wire name of each limit that is looser than its ceiling, with that ceiling."""
         mine, theirs = self._flat(), ceilings._flat()
-        return {name: theirs[name] for name in mine if _weight(mine[name]) > _weight(theirs[name])}
+        return {name: theirs[name] for name in mine if _magnitude(mine[name]) > _magnitude(theirs[name])}
 
     def _flat(self) -> dict[str, int | str]:
         values = self.to_wire()
@@ -126,7 +126,7 @@ class Limits(_LimitValues):
         return values | {f"ioMax.{name}": rate for name, rate in rates.items()}
 
 
-def _weight(value: int | str) -> float:
+def _magnitude(value: int | str) -> float:
     return cpu_share(value) if isinstance(value, str) else value
 
 

@@ -11,7 +11,7 @@ from hw_spec.dispatch import OperationKey
 
 
 def about(key: OperationKey, **more: object) -> dict[str, Any]:
-    """The `extra` of a line about one operation."""
+    """What to pass as `extra` to a logging call, so that its line names this operation."""
     return {"fields": {"orgId": key.org, "runId": key.run, "opId": key.op, **more}}
 
 
@@ -42,4 +42,3 @@ def start_logging(service: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines(service))
     logging.basicConfig(level=logging.INFO, handlers=[handler])
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # no line shows them

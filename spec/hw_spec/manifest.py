@@ -57,7 +57,7 @@ class Runtime(WireModel):
     egress: EgressPolicy | None = None
 
     def places(self, programs: list[str]) -> set[str]:
-        """Everywhere that these names may be found."""
+        """Every absolute path at which one of `programs` may be found: a bare name in each folder of `path`."""
         bare = {f"{folder}/{name}" for name in programs if "/" not in name for folder in self.path}
         return bare | {name for name in programs if "/" in name}
 

@@ -12,7 +12,10 @@ from hw_spec.wire import WireModel
 
 Json = dict[str, Any]
 
-_ABOUT = "Write integers with no fraction or exponent, and no key twice. Trust a result only once it is verified."
+_ABOUT = (
+    "Write integers with no fraction or exponent, and no key twice. Trust a result only once it is verified. "
+    "A result has the `schemaVersion` of its dispatch, 1 or 2, and version 1 never gains a field or a reason."
+)
 _BYTES: Json = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _PROBLEMS = {
     400: "The request is malformed. `errors` names each field at fault.",

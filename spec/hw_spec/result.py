@@ -135,8 +135,9 @@ class Result(OperationIds):
 
     receipt: Envelope
 
+    # With a return type, pydantic would publish that type as the model's JSON Schema.
     @model_serializer(mode="wrap")
-    def _without_newer_fields(self, dump: SerializerFunctionWrapHandler) -> Any:
+    def _without_newer_fields(self, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
         fields = dump(self)
         if self.schema_version == 1:
             for name in NEW_FIELDS:
@@ -164,4 +165,5 @@ NEW_FIELDS = tuple(name for name in map(to_camel, Result.model_fields) if name n
 
 
 def _exact(text: str, encoded: str | None) -> bytes:
+    """A stream's bytes. The base64 form is there only if they are not UTF-8."""
     return text.encode() if encoded is None else base64.b64decode(encoded)

@@ -33,7 +33,7 @@ BEFORE_LAUNCH = (
 )
 _SEEN_AT_THE_GATE = ("sandboxProfileHash", "seccompProfileHash", "effectiveNetwork", "hostUid", "limits")
 #: What a program can leave in a result, and the value when none ran.
-_SILENCE: dict[str, object] = {
+_WITHOUT_A_PROGRAM: dict[str, object] = {
     "exitCode": None,
     "signal": None,
     "stdout": "",
@@ -53,7 +53,7 @@ class Unreadable(Exception):
 
 
 class Evidence:
-    """A result whose sound fields can be read, with what it is judged against."""
+    """A result with its dispatch and the policy. Reading a field that is missing or mistyped raises Unreadable."""
 
     def __init__(
         self, result: Mapping[str, Any], faulty: Set[Location], dispatch: Dispatch | None, policy: Policy
@@ -62,7 +62,7 @@ class Evidence:
         self._result = {**dict.fromkeys(NEW_FIELDS), **result}
         self._faulty, self._dispatch, self.policy = faulty, dispatch, policy
         self.ok = result.get("status") == "ok"
-        #: It ran, or it says something that only a sandbox could. Either way it owes all the evidence.
+        #: Whether the result claims that there was a sandbox, in which case it must have all the evidence of one.
         self.launched = (
             self.ok
             or result.get("reason") not in BEFORE_LAUNCH
@@ -171,7 +171,7 @@ def _observed(e: Evidence, value: object) -> object:
     return e.launched and value in (None, "") and "is empty, but a sandbox that ran must have been observed"
 
 
-def _silent(empty: object, e: Evidence, value: object) -> object:
+def _empty_without_sandbox(empty: object, e: Evidence, value: object) -> object:
     return not e.launched and value != empty and "must be empty, because there is no evidence of a sandbox"
 
 
@@ -179,7 +179,7 @@ def _io_limited(e: Evidence, devices: list[Any] | None) -> object:
     return devices == [] and "ioMax" not in e.read("unenforced") and "names no disk, so no IO was limited"
 
 
-def _weight(limit: int | str) -> float:
+def _magnitude(limit: int | str) -> float:
     return cpu_share(limit) if isinstance(limit, str) else limit
 
 
@@ -193,7 +193,7 @@ def _within(bounds: Callable[[Evidence], Any], whose: str, name: str, e: Evidenc
             rate for rate, most in bound if max((e.read("limits", "ioMax", n, rate) for n in disks), default=0) > most
         ]
         return looser and f"has a higher {', '.join(looser)} than {whose}"
-    return _weight(applied) > _weight(bound) and f"is {applied}, but {whose} is {bound}"
+    return _magnitude(applied) > _magnitude(bound) and f"is {applied}, but {whose} is {bound}"
 
 
 def _stream(name: str, e: Evidence, text: str) -> object:
@@ -296,7 +296,10 @@ RULES = (
     *(_rule("evidence_missing", name, _observed) for name in ("bwrapVersion", "bwrapPath", "bwrapHash")),
     _rule("evidence_missing", "supervisorVersion", _observed),
     _rule("evidence_missing", "limits.ioMax", _io_limited),
-    *(_rule("output_without_sandbox", name, partial(_silent, empty)) for name, empty in _SILENCE.items()),
+    *(
+        _rule("output_without_sandbox", name, partial(_empty_without_sandbox, empty))
+        for name, empty in _WITHOUT_A_PROGRAM.items()
+    ),
     *(_rule("output_invalid", name, partial(_stream, name)) for name in ("stdout", "stderr")),
     _rule("host_uid_root", "hostUid", lambda _, uid: uid is not None and uid < 1 and "must be an unprivileged uid"),
     *_limit_rules("limit_looser", "dispatch.limits", "the dispatch's"),

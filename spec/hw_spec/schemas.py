@@ -72,9 +72,6 @@ class _Generator(GenerateJsonSchema):
         name = getattr(schema["function"]["function"], "__name__", None)
         return super().function_after_schema(schema) | (_VALIDATORS[name] if name else {})
 
-    def ser_schema(self, schema: Any) -> None:
-        """Our serializers only leave fields out, so the fields still describe what is written."""
-
     def field_is_required(self, field: Any, total: bool) -> bool:
         return self.mode == "serialization" or super().field_is_required(field, total)
 

@@ -25,8 +25,8 @@ from hw_spec.text import inert
 from hw_spec.versions import EGRESS_LISTS, NEWEST
 from hw_spec.wire import WireModel, load_json
 
-_SHOWN = 20
-_LISTED = 100
+_MAX_SHOWN = 20
+_MAX_LISTED = 100
 _HOW_TO_TRUST = "run `hw-supervisor key` on the sandbox host, and add the line that it prints to trustedKeys"
 _ALL_FIELDS = tuple(str(field.alias) for field in Result.model_fields.values())
 #: The fields of a result, by its version.
@@ -37,7 +37,7 @@ _DEFAULTED: dict[Location, list[str]] = {
     for parent, model in (((), Result), (("usage",), Usage))
 }
 #: What a value without an RFC 8785 form raises.
-_NO_FORM = (ValueError, RecursionError)
+_NOT_CANONICAL = (ValueError, RecursionError)
 #: What is wrong with the shape of a result: where, the violation's code, and its message.
 _Fault = tuple[Location, str, str]
 
@@ -62,15 +62,15 @@ class EvidenceRejected(Exception):
         super().__init__(self.violations)
 
     def __str__(self) -> str:
-        more = len(self.violations) - _SHOWN
-        shown = [*map(str, self.violations[:_SHOWN]), *([f"and {more} more"] if more > 0 else [])]
+        more = len(self.violations) - _MAX_SHOWN
+        shown = [*map(str, self.violations[:_MAX_SHOWN]), *([f"and {more} more"] if more > 0 else [])]
         return "the evidence was rejected: " + "; ".join(shown)
 
 
 def verify(result: object, dispatch: Mapping[str, Any], policy: Policy) -> Result:
     """The result, if its evidence holds. That does not make it a success: look at its `status`.
 
-    Both are parsed JSON, and the dispatch is exactly the one that was sent.
+    `result` and `dispatch` are parsed JSON, and the dispatch is exactly the one that was sent.
     """
     parsed, found = _judge(result, dispatch, policy)
     if found or parsed is None:
@@ -85,7 +85,7 @@ def violations(result: object, dispatch: Mapping[str, Any], policy: Policy) -> l
 
 def audit(receipt: object, trusted_keys: Iterable[str]) -> dict[str, Any]:
     """What a trusted host signed. It needs neither the dispatch nor the output, and applies no policy."""
-    if _in_bulk(Envelope, receipt):
+    if _bulk_violations(Envelope, receipt):
         raise EvidenceRejected([Violation("receipt_invalid", "receipt", "is malformed: it holds too much")])
     try:
         signed = load_json(_open(Envelope.from_wire(receipt), list(trusted_keys)))
@@ -99,7 +99,7 @@ def audit(receipt: object, trusted_keys: Iterable[str]) -> dict[str, Any]:
 def _judge(result: object, sent: Mapping[str, Any], policy: Policy) -> tuple[Result | None, list[Violation]]:
     if not isinstance(result, dict):
         return None, [Violation("field_invalid", "", "should be an object of named fields")]
-    if found := _in_bulk(Result, result):
+    if found := _bulk_violations(Result, result):
         return None, found
     of_the_dispatch: list[Violation] = []
     dispatch, dispatch_hash = _read_dispatch(sent, of_the_dispatch)
@@ -121,25 +121,25 @@ def _judge(result: object, sent: Mapping[str, Any], policy: Policy) -> tuple[Res
         except Unreadable:
             continue
 
-    unsound = {location[0] for location in faulty if location}
-    if "receipt" not in unsound:
+    invalid = {location[0] for location in faulty if location}
+    if "receipt" not in invalid:
         try:
             signed = _open(parsed.receipt if parsed else Envelope.from_wire(result["receipt"]), policy.trusted_keys)
         except EvidenceRejected as rejected:
             found += rejected.violations
         else:
             if dispatch:
-                found += _unsigned(result, _FIELDS[version], unsound, signed, dispatch.nonce)
-    return parsed, found[:_LISTED]
+                found += _receipt_mismatches(result, _FIELDS[version], invalid, signed, dispatch.nonce)
+    return parsed, found[:_MAX_LISTED]
 
 
-def _in_bulk(model: type[WireModel], value: object) -> list[Violation]:
-    faults = map(_fault, itertools.islice(bulk_faults(model, value), _LISTED))
+def _bulk_violations(model: type[WireModel], value: object) -> list[Violation]:
+    faults = map(_fault, itertools.islice(bulk_faults(model, value), _MAX_LISTED))
     return [Violation(code, _dotted(location), message) for location, code, message in faults]
 
 
 def _as_signed(value: Any) -> Any:
-    """RFC 8785 spells 3.0 as 3, so the signature does not stop a worker from swapping the two."""
+    """`value` with whole floats as integers. RFC 8785 writes 3.0 as 3, so a worker could swap the two unnoticed."""
     if isinstance(value, dict):
         return dict(zip(value, map(_as_signed, value.values()), strict=True))
     if isinstance(value, list):
@@ -213,7 +213,7 @@ def _read_dispatch(sent: Mapping[str, Any], found: list[Violation]) -> tuple[Dis
     try:
         value = dict(sent) if isinstance(sent, Mapping) else sent
         return Dispatch.from_wire(value), canonical_digest(value)
-    except _NO_FORM as error:
+    except _NOT_CANONICAL as error:
         cause = error if isinstance(error, InputError) else "it has no RFC 8785 form"
         found.append(
             Violation("dispatch_invalid", "", f"cannot be the answer to a dispatch that is not valid: {cause}")
@@ -232,19 +232,19 @@ def _open(receipt: Envelope, trusted_keys: Sequence[str]) -> bytes:
     raise EvidenceRejected([violation])
 
 
-def _unsigned(
-    result: dict[str, Any], fields: Sequence[str], unsound: Set[str | int], signed: bytes, nonce: str | None
+def _receipt_mismatches(
+    result: dict[str, Any], fields: Sequence[str], invalid: Set[str | int], signed: bytes, nonce: str | None
 ) -> Iterator[Violation]:
-    """Only equal bytes are accepted. The rest is for saying which fields differ."""
-    sound = [name for name in fields if name not in unsound]
-    whole = len(sound) == len(fields) == len(result)
+    """Yields nothing only if the result gives exactly the signed bytes. Otherwise it names the fields that differ."""
+    valid = [name for name in fields if name not in invalid]
+    whole = len(valid) == len(fields) == len(result)
     if whole and _statement(result, nonce) == signed:
         return
     try:
         theirs = dict(json.loads(signed))
-    except (TypeError, *_NO_FORM):
+    except (TypeError, *_NOT_CANONICAL):
         theirs = {}
-    changed = [name for name in sound if name != "receipt" and not _agrees(name, result[name], theirs, nonce)]
+    changed = [name for name in valid if name != "receipt" and not _is_signed(name, result[name], theirs, nonce)]
     for name in changed:
         yield Violation("receipt_mismatch", name, "is not what the supervisor signed for this dispatch")
     if whole and not changed:
@@ -254,13 +254,13 @@ def _unsigned(
 def _statement(result: Mapping[str, Any], nonce: str | None) -> bytes | None:
     try:
         return statement(result, nonce)
-    except _NO_FORM:
+    except _NOT_CANONICAL:
         return None
 
 
-def _agrees(name: str, value: object, theirs: dict[str, Any], nonce: str | None) -> bool:
+def _is_signed(name: str, value: object, theirs: dict[str, Any], nonce: str | None) -> bool:
     try:
         ours = json.loads(statement(dict.fromkeys(_ALL_FIELDS) | {name: value}, nonce))
         return name in theirs and canonical(ours[name]) == canonical(theirs[name])
-    except _NO_FORM:
+    except _NOT_CANONICAL:
         return False

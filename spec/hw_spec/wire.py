@@ -23,6 +23,7 @@ Version1 = Annotated[int, Field(ge=1, le=1)]
 
 FILE_MAX_BYTES = 1 << 20
 _FAULTS_SHOWN = 10
+#: A whole JSON string, or else a comma or an opening bracket. It never backtracks, so its time is linear.
 _STRING_OR_MARK = re.compile(rb'"[^"\\]*+(?:\\.?[^"\\]*+)*+"?|[,\[{]', re.DOTALL)
 
 
@@ -47,7 +48,7 @@ class WireModel(BaseModel):
         try:
             return cls.model_validate(value, by_alias=True, by_name=False)
         except ValidationError as error:
-            # A misspelt key also makes its right spelling missing; the misspelling is the news.
+            # A misspelt key also makes its right spelling missing; the misspelling is listed first.
             details = sorted(error.errors(include_url=False), key=lambda d: d["type"] != "extra_forbidden")
             faults = [fault for detail in details[:_FAULTS_SHOWN] for fault in _explain(cls, detail)]
             raise InputError(*faults, source=source) from None
@@ -77,8 +78,9 @@ class ExtendedModel(WireModel):
     #: The Python names of the added fields. Each is written only if it was set, and not to its fixed default.
     added_fields: ClassVar[tuple[str, ...]] = ()
 
+    # With a return type, pydantic would publish that type as the model's JSON Schema.
     @model_serializer(mode="wrap")
-    def _without_unused_additions(self, dump: SerializerFunctionWrapHandler) -> Any:
+    def _without_unused_additions(self, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
         fields = dump(self)
         for name in self.added_fields:
             if name not in self.model_fields_set or getattr(self, name) == type(self).model_fields[name].default:
@@ -88,7 +90,7 @@ class ExtendedModel(WireModel):
 
 
 def read_file(path: Path, max_bytes: int = FILE_MAX_BYTES) -> bytes:
-    """The bytes of a file that a person wrote."""
+    """The bytes of a small file. Raises InputError, with the path, if it cannot be read or is too large."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)

@@ -11,6 +11,7 @@ from hw_probes import trial_adr
 from hw_spec import adr, cosign
 from hw_spec.config import SupervisorConfig
 from hw_spec.hashing import digest
+from hw_spec.policy import Policy
 
 TRIAL_HASH = digest(trial_adr.TEXT.encode())
 
@@ -148,3 +149,45 @@ def test_the_shipped_adr_is_the_one_in_the_manual_and_a_test_cosign_does_not_cov
     assert b"Status" not in written
     status = check(cosign.Places(adr.SHIPPED, places.cosign_file, places.allowed_signers))
     assert (status.cosigned, status.signers) == (False, {"AlexD": None, "Paul": None, "Eusden": None})
+
+
+def test_adr_022_is_frozen():
+    assert adr.shipped_adr_hash() == "sha256:a3aa125ade6419a55b19a6c0dae478c588323d0af83120aa6884000b64c3ded3"
+
+
+def test_the_shipped_amendment_is_the_one_in_the_manual_and_has_the_same_signers(places):
+    written = (Path(__file__).parents[2] / "docs/decisions/022a-amendment.md").read_bytes()
+    assert adr.shipped_amendment_hash() == digest(written) == Policy(policy_version=1).amendment_hash
+    assert adr.Adr.parse(written, "").signers == adr.Adr.parse(adr.SHIPPED.read_bytes(), "").signers
+    settings = trial_adr.amendment_cosigned(places.adr.parent) | {"amendment": None}
+    status = check(
+        cosign.Places.of_amendment(SupervisorConfig(**settings, allowed_signers=str(places.allowed_signers)))
+    )
+    assert (status.cosigned, status.adr_hash) == (False, digest(written))
+
+
+def test_the_amendment_needs_a_cosign_of_its_own(tmp_path):
+    config = SupervisorConfig(**trial_adr.cosigned(tmp_path), **trial_adr.amendment_unsigned(tmp_path))
+    places = cosign.Places.of_amendment(config)
+    assert "amendment.cosign is absent" in check(places).cause
+    shutil.copy(config.cosign_file, places.cosign_file)
+    assert not check(places).cosigned
+    trial_adr.amendment_cosigned(tmp_path)
+    assert (check(places).cosigned, check(places).adr_hash) == (True, trial_adr.AMENDMENT_HASH)
+    places.adr.write_text(trial_adr.AMENDMENT_TEXT + " ")
+    assert "the amendment was edited since signer-a" in check(places).cause
+    assert check(cosign.Places.of(config)).cosigned
+
+
+def test_a_signature_counts_only_in_its_documents_namespace(tmp_path):
+    """With the two sets of paths swapped, nothing but the namespace is wrong."""
+    one, other = trial_adr.cosigned(tmp_path), trial_adr.amendment_cosigned(tmp_path)
+    swapped = SupervisorConfig(
+        adr=other["amendment"],
+        cosign_file=other["amendment_cosign_file"],
+        amendment=one["adr"],
+        amendment_cosign_file=one["cosign_file"],
+        allowed_signers=one["allowed_signers"],
+    )
+    assert "in the namespace 'humanwork-adr-022';" in check(cosign.Places.of(swapped)).cause
+    assert "in the namespace 'humanwork-adr-022a';" in check(cosign.Places.of_amendment(swapped)).cause

@@ -4,6 +4,7 @@ import hashlib
 
 import pytest
 
+from hw_probes import trial_adr
 from hw_spec.config import Config
 from hw_spec.errors import InputError
 from hw_spec.manifest import LoadedManifest
@@ -78,3 +79,12 @@ def test_a_bad_configuration_is_refused(text, message):
 
 def test_a_configuration_that_names_no_mode_gets_production():
     assert Config.from_toml(b"configVersion = 1").supervisor.mode == "production"
+
+
+def test_only_a_manifest_that_opts_in_needs_the_amendment():
+    for mode in ("development", "qualification", "production"):
+        manifest = LoadedManifest.parse(shipped(mode), "").manifest
+        assert (manifest.needs_amendment, "requireAmendment" in manifest.to_wire()) == (False, False)
+    opted_in = LoadedManifest.parse(trial_adr.needing_the_amendment(MANIFEST), "m.toml")
+    assert opted_in.manifest.needs_amendment
+    assert opted_in.with_overlay(OVERLAY, "o.toml").manifest.needs_amendment
