@@ -1,5 +1,6 @@
 """The `hw-cutover` command."""
 
+import dataclasses
 import json
 import os
 import sys
@@ -10,12 +11,13 @@ from typing import Annotated
 from cyclopts import App, CycloptsError, Parameter
 
 import hw_spec
-from hw_reports import cosigning, files
+from hw_reports import cosigning, files, gather
+from hw_reports import page as html_page
 from hw_reports.evidence import Running, Trials
 from hw_reports.statement import Statement
 from hw_reports.summary import Summary
-from hw_spec import adr as shipped
-from hw_spec.config import DEFAULT_CONFIG
+from hw_spec.config import DEFAULT_CONFIG, SupervisorConfig
+from hw_spec.cosign import Places
 from hw_spec.dsse import SigningKey
 from hw_spec.errors import InputError, refuse
 from hw_spec.text import inert
@@ -56,22 +58,20 @@ def report(
         allure: The Allure report, for the page to link to.
         as_json: Print JSON.
     """
-    from hw_reports import gather, page
-
-    site = gather.Site(_or_default(config, DEFAULT_CONFIG))
+    collector = gather.Collector(_or_default(config, DEFAULT_CONFIG))
     key = _or_default(key, DEFAULT_KEY)
     signer = files.read_key(key) if key else SigningKey()
-    knockouts = page.read_knockouts(knockout) if knockout else []
-    if site.settings.mode == "production":
+    knockouts = html_page.read_knockouts(knockout) if knockout else []
+    if collector.settings.mode == "production":
         reuse = _or_default(reuse, out / REPORT)
     earlier = _earlier_trials(reuse, [signer.public] if key else []) if reuse else None
     out.mkdir(parents=True, exist_ok=True)
     if not os.access(out, os.W_OK):
         raise refuse("--out", f"you may not write to {out}; name another folder")
-    statement = Statement.of(site.examine(earlier, wheel, one_off_key=not key), signer.public)
+    statement = Statement.of(collector.collect(earlier, wheel, one_off_key=not key), signer.public)
     summary = Summary.of(statement, datetime.now(UTC))
     # The report comes last, so that a failure leaves the earlier one.
-    page.write(out / PAGE, summary, knockouts, allure)
+    html_page.write(out / PAGE, summary, knockouts, allure)
     if (out / REPORT).is_file():
         files.replace(out / PREVIOUS, (out / REPORT).read_bytes())
     files.replace(out / REPORT, statement.sign(signer))
@@ -103,23 +103,26 @@ def check(
     summary = Summary.of(Statement.open(report, trusted), datetime.now(UTC))
     if not page:
         return _show(summary, as_json)
-    from hw_reports.page import read_knockouts, write
-
-    write(page, summary, read_knockouts(knockout) if knockout else [], allure)
+    html_page.write(page, summary, html_page.read_knockouts(knockout) if knockout else [], allure)
     return _show(summary, as_json, page=page)
 
 
 @app.command
-def cosign(*, signer: str, key: Path, file: Path = Path("adr-022.cosign"), adr: Path | None = None) -> int:
-    """Add your signature over ADR-022 to a cosign file. Read the ADR first: this approves it.
+def cosign(
+    *, signer: str, key: Path, file: Path | None = None, adr: Path | None = None, amendment: bool = False
+) -> int:
+    """Add your signature over ADR-022, or its amendment, to a cosign file. Read the document first: this approves it.
 
     Args:
-        signer: Your name, as the ADR lists it.
+        signer: Your name, as the document lists it.
         key: Your OpenSSH private key, or its public half if ssh-agent holds it.
-        file: The cosign file, which is made if it is not there.
-        adr: The ADR. By default the one that ships with this release.
+        file: The cosign file, which is made if it is not there. By default adr-022.cosign, or adr-022a.cosign.
+        adr: The document. By default the one that ships with this release.
+        amendment: Sign the amendment, ADR-022a, which has a cosign file of its own.
     """
-    print(inert(cosigning.add(signer, key, adr or shipped.SHIPPED, file)))
+    defaults = Places.of_amendment(SupervisorConfig()) if amendment else Places.of(SupervisorConfig())
+    places = dataclasses.replace(defaults, adr=adr or defaults.adr, cosign_file=file or Path(defaults.cosign_file.name))
+    print(inert(cosigning.add(signer, key, places)))
     return 0
 
 
@@ -137,7 +140,7 @@ def show_key(path: Path = DEFAULT_KEY, /) -> int:
 
 
 def _earlier_trials(path: Path, own_key: list[str]) -> Trials:
-    """Our signature will vouch for these records, so only our own key may have vouched for them before."""
+    """The slow checks' records from an earlier report. We will sign them again, so our own key must have signed it."""
     try:
         evidence = Statement.open(path, own_key).predicate.evidence
     except InputError as error:

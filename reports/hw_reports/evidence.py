@@ -1,19 +1,24 @@
 """All that a verdict rests on."""
 
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import AwareDatetime, Field
 
-from hw_spec.cosign import CosignStatus
+from hw_spec.cosign import AMENDMENT_BLOCKER, CosignStatus
 from hw_spec.doctor import DoctorRecord
 from hw_spec.hashing import Digest
 from hw_spec.probes import BatteryRecord
 from hw_spec.service import Health
-from hw_spec.wire import WireModel
+from hw_spec.wire import ExtendedModel, WireModel
 
 #: Arithmetic on dates overflows near the ends of their range.
 _EARLIEST, _LATEST = datetime(1900, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
+
+
+def needs_amendment(doctor: DoctorRecord) -> bool:
+    """Doctor checks the amendment's cosign only for a manifest that needs it."""
+    return any(check.name == AMENDMENT_BLOCKER for check in doctor.checks)
 
 
 class Host(WireModel):
@@ -76,15 +81,17 @@ class FixturesTrial(Trial):
 
 
 class Trials(WireModel):
-    """What takes long, and needs the overlay. A later report may reuse it."""
+    """The slow checks, which need the battery's overlay. A later report may reuse their records."""
 
     battery: BatteryTrial
     control: BatteryTrial
     fixtures: FixturesTrial
 
 
-class Evidence(WireModel):
+class Evidence(ExtendedModel):
     """Everything but `trials` is observed anew for each report."""
+
+    added_fields: ClassVar[tuple[str, ...]] = ("amendment",)
 
     origin: Origin
     #: A string says why there is none.
@@ -92,5 +99,7 @@ class Evidence(WireModel):
     doctor: DoctorRecord
     running: Running | str
     cosign: CosignStatus
+    #: The cosign of the amendment to ADR-022. Null if the manifest does not need it.
+    amendment: CosignStatus | None = None
     trials: Trials
     signed_with_one_off_key: bool

@@ -11,7 +11,7 @@ from hw_spec.wire import read_file
 
 
 def replace(path: Path, data: bytes) -> None:
-    """A reader sees the old content or the new, and a failure leaves the old."""
+    """Writes a file atomically: a reader sees the old content or the new, and a failure leaves the old."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:

@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from hw_reports import origin
-from hw_reports.evidence import BatteryTrial, Evidence, Fixture, FixturesTrial, Origin, Running, Trials
+from hw_reports.evidence import BatteryTrial, Evidence, Fixture, FixturesTrial, Origin, Running, Trials, needs_amendment
 from hw_spec import cosign, fixtures
 from hw_spec.config import Config, SupervisorConfig
 from hw_spec.doctor import DoctorRecord
@@ -30,13 +30,13 @@ from hw_spec.wire import FILE_MAX_BYTES, read_file
 FIXTURES = Path(__file__).with_name("fixtures")
 
 _URL, _TOKEN = "SANDBOX_WORKER_URL", "SANDBOX_WORKER_TOKEN"
-_PATIENCE_SECONDS = 3600
-_ANSWER_SECONDS = 60
+_COMMAND_TIMEOUT_SECONDS = 3600
+_HTTP_TIMEOUT_SECONDS = 60
 _NO_BATTERY = "production refuses the battery's overlay, and there is no earlier report to take its records from"
 
 
-class Site:
-    """The supervisor to report on: the configured one, or else a private development stack."""
+class Collector:
+    """Collects the evidence about one supervisor: the configured one, or else a private development stack."""
 
     def __init__(self, config_path: Path | None) -> None:
         self._options = ["--config", str(config_path)] if config_path else []
@@ -49,8 +49,8 @@ class Site:
             scheme = "https" if worker.tls_certificate else "http"
             self._url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{worker.port}"
 
-    def examine(self, earlier: Trials | None, wheel: Path | None, one_off_key: bool) -> Evidence:
-        _say("checking the host")
+    def collect(self, earlier: Trials | None, wheel: Path | None, one_off_key: bool) -> Evidence:
+        _print_progress("checking the host")
         started = datetime.now(UTC).replace(microsecond=0)
         doctor = DoctorRecord.from_json(_run("hw_supervisor", "doctor", "--json", *self._options), "doctor's output")
         here = Origin(
@@ -63,19 +63,20 @@ class Site:
         return Evidence(
             origin=here,
             doctor=doctor,
-            trials=earlier or self._try(here),
+            trials=earlier or self._run_trials(here),
             wheel=origin.wheel(wheel),
             running=self._running(),
-            cosign=cosign.check(cosign.Papers.read(cosign.Places.of(self.settings))),
+            cosign=_check_cosign(cosign.Places.of(self.settings)),
+            amendment=_check_cosign(cosign.Places.of_amendment(self.settings)) if needs_amendment(doctor) else None,
             signed_with_one_off_key=one_off_key,
         )
 
-    def _try(self, here: Origin) -> Trials:
+    def _run_trials(self, here: Origin) -> Trials:
         if self.settings.mode == "production":
             absent = BatteryTrial(origin=here, error=_NO_BATTERY)
             return Trials(battery=absent, control=absent, fixtures=_fixtures(here))
-        _say("running the battery, its control, the workloads and the fixtures")
-        worker = self._worker()
+        _print_progress("running the battery, its control, the workloads and the fixtures")
+        worker = self._worker_variables()
         with ThreadPoolExecutor() as pool:
             running = [
                 pool.submit(_battery, here, each, worker) for each in (["--workloads"], ["--target", "wide-open"])
@@ -88,7 +89,7 @@ class Site:
             battery, control = (trial.model_copy(update={"origin": here}) for trial in (battery, control))
         return Trials(battery=battery, control=control, fixtures=_fixtures(here))
 
-    def _worker(self) -> dict[str, str]:
+    def _worker_variables(self) -> dict[str, str]:
         """The variables that aim the battery at the worker."""
         token, token_file = os.environ.get(_TOKEN, ""), self._config and self._config.worker.token_file
         if token_file and not token:
@@ -103,8 +104,8 @@ class Site:
         dispatch = {"schemaVersion": 1, "orgId": "cutover", "runId": unique, "opId": unique, "runtime": unique}
         body = json.dumps(dispatch | {"op": "exec_argv", "args": {"argv": ["true"]}}).encode()
         try:
-            health = Health.from_json(_call(self._url, HEALTH_ROUTE)[1])
-            status, answer = _call(self._url, OPS_ROUTE, body, self._worker()[_TOKEN])
+            health = Health.from_json(_request(self._url, HEALTH_ROUTE)[1])
+            status, answer = _request(self._url, OPS_ROUTE, body, self._worker_variables()[_TOKEN])
             if status != 200:
                 return f"{self._url} answered {status}: {Problem.from_json(answer).detail}"
             result = Result.from_json(answer)
@@ -114,11 +115,11 @@ class Site:
             health=health,
             supervisor_build_id=result.supervisor_build_id,
             operation_manifest_hash=result.operation_manifest_hash,
-            foreign=self._foreign(health, result, unique),
+            foreign=self._why_foreign(health, result, unique),
         )
 
-    def _foreign(self, health: Health, result: Result, op_id: str) -> str | None:
-        """The URL may name any worker, or a balancer. Only this host's supervisor can sign with this host's key."""
+    def _why_foreign(self, health: Health, result: Result, op_id: str) -> str | None:
+        """Why the answer may be another host's, or None if this host's key signed it. The URL could name any worker."""
         try:
             key = _run("hw_supervisor", "key", *self._options).decode().strip()
         except InputError as error:
@@ -132,13 +133,17 @@ class Site:
         return inert(f"{self._url} does not answer with this host's key, {key}; set {_URL} to this host's own worker")
 
 
-def _call(url: str, route: str, body: bytes | None = None, token: str = "") -> tuple[int, bytes]:
-    """It uses no proxy, and follows no redirect."""
+def _check_cosign(places: cosign.Places) -> cosign.CosignStatus:
+    return cosign.check(cosign.Papers.read(places))
+
+
+def _request(url: str, route: str, body: bytes | None = None, token: str = "") -> tuple[int, bytes]:
+    """The status and the body of one HTTP request. It uses no proxy, and follows no redirect."""
     parts = urlsplit(url)
-    connection = http.client.HTTPConnection(parts.netloc, timeout=_ANSWER_SECONDS)
+    connection = http.client.HTTPConnection(parts.netloc, timeout=_HTTP_TIMEOUT_SECONDS)
     if parts.scheme == "https":
         context = ssl.create_default_context(cafile=os.environ.get("SANDBOX_WORKER_CA_FILE") or None)
-        connection = http.client.HTTPSConnection(parts.netloc, timeout=_ANSWER_SECONDS, context=context)
+        connection = http.client.HTTPSConnection(parts.netloc, timeout=_HTTP_TIMEOUT_SECONDS, context=context)
     if not token.isprintable():
         raise ValueError(f"{_TOKEN} has a control character")  # the error of http.client would quote the token
     headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"} if body else {}
@@ -173,15 +178,15 @@ def _run(package: str, *arguments: str, variables: dict[str, str] | None = None)
             stdin=subprocess.DEVNULL,
             capture_output=True,
             env=os.environ | (variables or {}),
-            timeout=_PATIENCE_SECONDS,
+            timeout=_COMMAND_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise refuse("", f"{package} did not finish in {_PATIENCE_SECONDS} seconds") from None
+        raise refuse("", f"{package} did not finish in {_COMMAND_TIMEOUT_SECONDS} seconds") from None
     if done.returncode not in (0, 1) or not done.stdout:
         said = done.stderr.decode(errors="replace").strip().splitlines()[-3:]
         raise refuse("", " ".join(said) or f"{package} ended with the status {done.returncode}")
     return done.stdout
 
 
-def _say(text: str) -> None:
+def _print_progress(text: str) -> None:
     print(f"hw-cutover: {text}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Which host and which build this is, by looking."""
+"""Identifies this host and the installed build, from the machine and the files themselves."""
 
 import contextlib
 import importlib.metadata

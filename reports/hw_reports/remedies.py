@@ -31,6 +31,7 @@ REMEDIES = {
     "wheel_unknown": (_RELEASE, "install from a wheel, and name it with --wheel if it has moved since"),
     "signing_key_missing": (_RELEASE, "make a key with hw-cutover key, or name yours with --key"),
     cosign.BLOCKER: (_SIGNERS, cosign.REMEDY),
+    cosign.AMENDMENT_BLOCKER: (_SIGNERS, cosign.AMENDMENT_REMEDY),
 }
 
 

@@ -19,6 +19,16 @@ class Required(WireModel):
         return {name: threat for threat, names in self.threats.items() for name in names if name not in spared}
 
 
-@cache
 def required() -> Required:
-    return Required.from_toml(Path(__file__).with_name("required.toml").read_bytes())
+    """What this release requires of each report that it makes."""
+    return _load("required.toml")
+
+
+def known_requirements() -> list[Required]:
+    """Today's first, and then those of earlier releases, by which their reports are still judged."""
+    return [required(), _load("required-0.1.toml")]
+
+
+@cache
+def _load(name: str) -> Required:
+    return Required.from_toml(Path(__file__).with_name(name).read_bytes())

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from hw_reports import verdict
 from hw_reports.evidence import Evidence
+from hw_reports.required import Required, known_requirements
 from hw_spec.dsse import Envelope, NotAuthentic, PublicKey, SigningKey, decode_base64
 from hw_spec.errors import InputError, refuse
 from hw_spec.wire import Version1, WireModel, read_file
@@ -37,9 +38,9 @@ class Statement(WireModel):
     predicate: Predicate
 
     @classmethod
-    def of(cls, evidence: Evidence, signed_by: str) -> Self:
-        """Everything else follows from these two, so a reader can make it again and compare."""
-        found = verdict.blockers(evidence, evidence.origin.at)
+    def of(cls, evidence: Evidence, signed_by: str, requirements: Required | None = None) -> Self:
+        """The whole statement follows from the arguments, so a reader can make it again and compare."""
+        found = verdict.blockers(evidence, evidence.origin.at, requirements)
         predicate = Predicate(
             report_version=1,
             verdict=verdict.verdict(found),
@@ -54,6 +55,13 @@ class Statement(WireModel):
             predicate_type="urn:humanwork:sandbox:cutover:v1",
             predicate=predicate,
         )
+
+    def requirements(self) -> Required | None:
+        """The newest requirements under which its verdict and subjects follow from its evidence, if there are any."""
+        for requirements in known_requirements():
+            if self == self.of(self.predicate.evidence, self.predicate.signed_by, requirements):
+                return requirements
+        return None
 
     def sign(self, key: SigningKey) -> bytes:
         return json.dumps(key.sign_to_wire(PAYLOAD_TYPE, self.to_json()), indent=2).encode() + b"\n"
@@ -72,8 +80,8 @@ class Statement(WireModel):
             envelope.open(PAYLOAD_TYPE, [statement.predicate.signed_by])
         except NotAuthentic as error:
             raise refuse("", f"is not authentic: {error}", source) from None
-        if statement != cls.of(statement.predicate.evidence, statement.predicate.signed_by):
-            advice = "it was tampered with, or a release with other requirements made it"
+        if statement.requirements() is None:
+            advice = "it was tampered with, or a later release with other requirements made it"
             raise refuse("", f"its verdict or its subjects do not follow from its evidence; {advice}", source)
         return statement
 

@@ -9,9 +9,10 @@ from typing import Any, Self
 from hw_reports import verdict
 from hw_reports.evidence import Evidence
 from hw_reports.remedies import Blocker
-from hw_reports.required import required
+from hw_reports.required import Required, required
 from hw_reports.statement import Statement
-from hw_spec.adr import shipped_adr_hash
+from hw_spec.adr import shipped_adr_hash, shipped_amendment_hash
+from hw_spec.cosign import CosignStatus
 from hw_spec.probes import BatteryRecord
 from hw_spec.text import inert
 
@@ -20,7 +21,7 @@ _CAUSES_SHOWN = 5
 
 @dataclass(frozen=True)
 class Tally:
-    """For the eye. The verdict is never made from these."""
+    """A count to show, such as "95 of 95 contained". The verdict is never made from these."""
 
     title: str
     good: int
@@ -31,11 +32,13 @@ class Tally:
 @dataclass(frozen=True)
 class Summary:
     statement: Statement
+    requirements: Required
     blockers: list[Blocker]
 
     @classmethod
     def of(cls, statement: Statement, now: datetime) -> Self:
-        return cls(statement, verdict.blockers(statement.predicate.evidence, now))
+        requirements = statement.requirements() or required()
+        return cls(statement, requirements, verdict.blockers(statement.predicate.evidence, now, requirements))
 
     @property
     def evidence(self) -> Evidence:
@@ -52,12 +55,20 @@ class Summary:
     @property
     def headline(self) -> str:
         may = "must not" if self.blockers else "may"
-        under = ", under an ADR that is not the shipped one" if self._has_another_adr else ""
+        under = "".join(f", under an {name} that is not the shipped one" for name in self._unshipped_documents)
         return f"This build {may} take production traffic on {self.evidence.origin.host.name}{under}."
 
     @property
-    def _has_another_adr(self) -> bool:
-        return self.evidence.cosign.adr_hash not in (None, shipped_adr_hash())
+    def _unshipped_documents(self) -> list[str]:
+        documents = {
+            "ADR": (self.evidence.cosign.adr_hash, shipped_adr_hash()),
+            "amendment": (self._amendment_hash, shipped_amendment_hash()),
+        }
+        return [name for name, (seen, shipped) in documents.items() if seen not in (None, shipped)]
+
+    @property
+    def _amendment_hash(self) -> str | None:
+        return self.evidence.amendment.adr_hash if self.evidence.amendment else None
 
     @property
     def notes(self) -> list[str]:
@@ -65,25 +76,34 @@ class Summary:
         notes = [self.statement.predicate.scope]
         if evidence.signed_with_one_off_key:
             notes.append("No signing key is configured, so it is signed with a one-off key, and can never be GO.")
-        if self._has_another_adr:
+        for name in self._unshipped_documents:
+            results = "results" if name == "ADR" else "version 2 results"
             notes.append(
-                "The ADR is not the shipped one, so an API with the default policy rejects this host's results."
+                f"The {name} is not the shipped one, so an API with the default policy rejects this host's {results}."
             )
+        if self.requirements != required():
+            notes.append("It is judged by the requirements of an earlier release, and does not meet this release's.")
         workloads = evidence.trials.battery.record.workloads if evidence.trials.battery.record else []
         if untried := [workload.id for workload in workloads if workload.outcome == "not_offered"]:
             notes.append(f"Not tried, because no sandbox here is offered their tools: {', '.join(untried)}.")
         return notes
 
     @property
+    def cosigns(self) -> dict[str, CosignStatus]:
+        """The cosign of each document that this host needs, by the document's title."""
+        documents = {"ADR-022": self.evidence.cosign, "Amendment": self.evidence.amendment}
+        return {title: status for title, status in documents.items() if status}
+
+    @property
     def tallies(self) -> list[Tally]:
-        evidence, wanted = self.evidence, required()
+        evidence, wanted = self.evidence, self.requirements
         trials, probes = evidence.trials, wanted.probes(evidence.origin.host.machine)
 
         def count(record: BatteryRecord | None, outcome: str) -> int:
             return len({p.id for p in record.probes if p.outcome == outcome} & probes.keys()) if record else 0
 
         checks = [c for c in evidence.doctor.checks if "production" in c.modes and c.modes != ["production"]]
-        fixtures, signers = trials.fixtures.record or [], evidence.cosign.signers
+        fixtures = trials.fixtures.record or []
         workloads = Counter(each.outcome for each in (trials.battery.record.workloads if trials.battery.record else ()))
         offered = len(wanted.workloads) + len(wanted.tool_workloads) - workloads["not_offered"]
         return [
@@ -92,7 +112,10 @@ class Summary:
             Tally("Control", count(trials.control.record, "escaped"), len(probes), "escape with no walls"),
             Tally("Fixtures", sum(case.expected == case.observed for case in fixtures), len(fixtures), "judged right"),
             Tally("Workloads", workloads["passed"], offered, "pass"),
-            Tally("ADR-022", len(set(signers.values()) - {None}), len(signers), "have signed"),
+            *(
+                Tally(title, len(set(status.signers.values()) - {None}), len(status.signers), "have signed")
+                for title, status in self.cosigns.items()
+            ),
         ]
 
     def as_json(self) -> dict[str, Any]:
@@ -105,6 +128,7 @@ class Summary:
             "origin": self.evidence.origin.to_wire(),
             "batteryOverlayHash": self.evidence.trials.battery.origin.overlay_hash,
             "adrHash": self.evidence.cosign.adr_hash,
+            "amendmentHash": self._amendment_hash,
             "expires": self.expires.isoformat(),
             "signedBy": self.statement.predicate.signed_by,
             "subjects": [subject.to_wire() for subject in self.statement.subject],

@@ -1,12 +1,13 @@
 """GO or NO_GO. Pure: a function of the evidence and of the time, and one fault of any kind is NO_GO."""
 
+import itertools
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from hw_reports.evidence import Evidence, Origin
+from hw_reports.evidence import Evidence, Origin, needs_amendment
 from hw_reports.remedies import OPERATOR, REMEDIES, Blocker
-from hw_reports.required import required
+from hw_reports.required import Required, required
 from hw_spec import cosign
 
 Verdict = Literal["GO", "NO_GO"]
@@ -17,13 +18,24 @@ MAX_AGE = timedelta(hours=24)
 _CLOCK_SKEW = timedelta(minutes=5)
 
 
-def blockers(evidence: Evidence, now: datetime) -> list[Blocker]:
-    """The gravest come first."""
+def blockers(evidence: Evidence, now: datetime, requirements: Required | None = None) -> list[Blocker]:
+    """What stands in the way of GO, the gravest first. Without `requirements`, this release's apply."""
+    requirements = requirements or required()
+    faults = itertools.chain(
+        _probes(evidence, requirements),
+        _control(evidence, requirements),
+        _fixtures(evidence),
+        _workloads(evidence, requirements),
+        _results(evidence),
+        _running(evidence),
+        _primitives(evidence, requirements),
+        _origins(evidence),
+        _provenance(evidence),
+        _cosigns(evidence),
+        _ages(evidence, now),
+    )
     causes: dict[str, list[str]] = {}
-    for rule in (_probes, _control, _fixtures, _workloads, _results, _running, _primitives, _origins, _papers):
-        for name, cause in rule(evidence):
-            causes.setdefault(name, []).append(cause)
-    for name, cause in _ages(evidence, now):
+    for name, cause in faults:
         causes.setdefault(name, []).append(cause)
     # The supervisor looks as its own user, and may see what doctor, as root, does not.
     for name in () if isinstance(evidence.running, str) else evidence.running.health.blockers:
@@ -44,8 +56,8 @@ def expiry(evidence: Evidence) -> datetime:
     return min(origin.at for origin in (evidence.origin, *_trial_origins(evidence).values())) + MAX_AGE
 
 
-def _probes(evidence: Evidence) -> _Faults:
-    trial, wanted = evidence.trials.battery, required().probes(evidence.origin.host.machine)
+def _probes(evidence: Evidence, requirements: Required) -> _Faults:
+    trial, wanted = evidence.trials.battery, requirements.probes(evidence.origin.host.machine)
     if not trial.record or trial.record.target != "supervisor":
         yield "probe_missing", f"the battery did not run: {trial.error or 'the record is of another target'}"
         return
@@ -61,8 +73,8 @@ def _probes(evidence: Evidence) -> _Faults:
         yield "probe_missing", f"there is no record of {', '.join(missing)}"
 
 
-def _control(evidence: Evidence) -> _Faults:
-    trial, wanted = evidence.trials.control, required().probes(evidence.origin.host.machine)
+def _control(evidence: Evidence, requirements: Required) -> _Faults:
+    trial, wanted = evidence.trials.control, requirements.probes(evidence.origin.host.machine)
     if not trial.record or trial.record.target != "wide-open":
         yield "control_did_not_fail", f"the control did not run: {trial.error or 'the record is of another target'}"
         return
@@ -83,15 +95,15 @@ def _fixtures(evidence: Evidence) -> _Faults:
             yield "fixtures_failed", f"{case.name}: expected {expected}; observed {observed}"
 
 
-def _workloads(evidence: Evidence) -> _Faults:
+def _workloads(evidence: Evidence, requirements: Required) -> _Faults:
     if not (record := evidence.trials.battery.record):
         return  # probe_missing says why
-    wanted = required()
     for workload in record.workloads:
-        excused = workload.outcome == "not_offered" and workload.id in wanted.tool_workloads
+        excused = workload.outcome == "not_offered" and workload.id in requirements.tool_workloads
         if workload.outcome != "passed" and not excused:
             yield "workload_failed", f"{workload.id}: {workload.observed}"
-    if missing := sorted({*wanted.workloads, *wanted.tool_workloads} - {workload.id for workload in record.workloads}):
+    wanted = {*requirements.workloads, *requirements.tool_workloads}
+    if missing := sorted(wanted - {workload.id for workload in record.workloads}):
         yield "workload_failed", f"there is no record of {', '.join(missing)}"
 
 
@@ -134,14 +146,14 @@ def _running(evidence: Evidence) -> _Faults:
         yield "evidence_from_another_manifest", f"the supervisor that runs now has {manifest}, not the configured one"
 
 
-def _primitives(evidence: Evidence) -> _Faults:
+def _primitives(evidence: Evidence, requirements: Required) -> _Faults:
     doctor = evidence.doctor
     if doctor.mode == "development":
         yield "development_mode", "this host has no configuration for qualification or production"
     for check in doctor.checks:
         if "production" in check.modes and (check.problem or not check.ok):
             yield check.name, check.problem or f"it is not so that {check.requirement}"
-    if unchecked := sorted(set(required().primitives) - {check.name for check in doctor.checks}):
+    if unchecked := sorted(set(requirements.primitives) - {check.name for check in doctor.checks}):
         yield "primitive_unchecked", f"doctor did not get as far as {', '.join(unchecked)}"
 
 
@@ -173,10 +185,17 @@ def _ages(evidence: Evidence, now: datetime) -> _Faults:
             yield "evidence_stale", f"the {name} is dated {origin.at.isoformat()}, which is in the future"
 
 
-def _papers(evidence: Evidence) -> _Faults:
+def _provenance(evidence: Evidence) -> _Faults:
     if isinstance(evidence.wheel, str):
         yield "wheel_unknown", evidence.wheel
     if evidence.signed_with_one_off_key:
         yield "signing_key_missing", "the report is signed with a one-off key, which vouches for nothing"
+
+
+def _cosigns(evidence: Evidence) -> _Faults:
     if cause := evidence.cosign.cause:
         yield cosign.BLOCKER, cause
+    if evidence.amendment and (cause := evidence.amendment.cause):
+        yield cosign.AMENDMENT_BLOCKER, cause
+    if not evidence.amendment and needs_amendment(evidence.doctor):
+        yield cosign.AMENDMENT_BLOCKER, "the manifest needs the amendment, and the report has no record of its cosign"

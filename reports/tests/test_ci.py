@@ -10,6 +10,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from hw_probes.fixtures.cases import GONE
+from hw_probes.fixtures.derive import edited
+from hw_reports.evidence import Evidence
+from hw_reports.statement import Statement
+from hw_spec.dsse import SigningKey
+
 ROOT = Path(__file__).parents[2]
 
 pytestmark = pytest.mark.skipif(not (ROOT / "noxfile.py").exists(), reason="needs the checkout")
@@ -45,3 +51,68 @@ def test_no_other_user_can_write_where_root_runs_the_tests(monkeypatch):
 
     other_user(SimpleNamespace(run=lambda *_, **__: None, chdir=enter, posargs=[]))
     assert [mode & (stat.S_IWGRP | stat.S_IWOTH) for mode in modes] == [0]
+
+
+@pytest.fixture
+def report_session(monkeypatch, command, tmp_path):
+    """Runs nox's `report` session on reports of this evidence, with the real `hw-cutover check`. Gives its error."""
+    monkeypatch.setattr(pytest.importorskip("nox"), "session", lambda function: function)
+    report, key = runpy.run_path(str(ROOT / "noxfile.py"))["report"], SigningKey()
+
+    def run(*argv, success_codes, **_):
+        done = command(*argv)
+        assert done.returncode in success_codes, done.stderr
+        return done.stdout.decode()
+
+    def judge(here, lab=None, lab_ran=True):
+        for folder, evidence in (("cutover", here | {"signedWithOneOffKey": True}), ("lab/cutover", lab)):
+            if evidence:
+                (tmp_path / folder).mkdir(parents=True)
+                signed = Statement.of(Evidence.from_wire(evidence), key.public).sign(key)
+                (tmp_path / folder / "report.dsse.json").write_bytes(signed)
+                (tmp_path / folder / "trusted-key").write_text(key.public)
+        report.__globals__.update(OUT=tmp_path, _done={"gather", "lab"} if lab and lab_ran else {"gather"})
+        errors = []
+        report(SimpleNamespace(run=run, log=print, error=errors.append))
+        return "".join(errors)
+
+    return judge
+
+
+UNSIGNED = {"cosign.problems": ["the cosign file is absent"]}
+BUILD_FAULTS = {
+    "probe_escaped": {"trials.battery.record.probes.7.outcome": "escaped"},
+    "probe_broken": {"trials.battery.record.probes.7.outcome": "broken"},
+    "probe_missing": {"trials.battery.record.probes.7": GONE},
+    "control_did_not_fail": {"trials.control.record.probes.7.outcome": "contained"},
+    "fixtures_failed": {"trials.fixtures.record.1.observed": []},
+    "workload_failed": {"trials.battery.record.workloads.0.outcome": "failed"},
+}
+
+
+def test_the_report_session_passes_on_the_expected_no_go(report_session, evidence):
+    ordinary = UNSIGNED | {"doctor.mode": "development", "trials.battery.record.probes.7.outcome": "skipped"}
+    assert report_session(edited(evidence, ordinary), lab=edited(evidence, UNSIGNED)) == ""
+
+
+@pytest.mark.parametrize("blocker", BUILD_FAULTS)
+def test_the_report_session_fails_on_a_fault_of_the_build_on_this_machine(report_session, evidence, blocker):
+    said = report_session(edited(evidence, UNSIGNED | BUILD_FAULTS[blocker]))
+    assert said == f"this NO_GO is not the expected one: {blocker}"
+
+
+@pytest.mark.parametrize(
+    ("edits", "blockers"),
+    [
+        (UNSIGNED | {"trials.battery.record.probes.7.outcome": "skipped"}, ["probe_skipped", "adr_cosign_pending"]),
+        ({}, []),
+    ],
+    ids=["another blocker", "a GO that the repository cannot have"],
+)
+def test_the_report_session_fails_unless_the_lab_lacks_only_the_cosign(report_session, evidence, edits, blockers):
+    said = report_session(edited(evidence, UNSIGNED), lab=edited(evidence, edits))
+    assert said.endswith(f"the lab's blockers are {blockers}")
+
+
+def test_the_report_session_does_not_judge_an_earlier_runs_lab(report_session, evidence):
+    assert report_session(evidence, lab=edited(evidence, BUILD_FAULTS["probe_escaped"]), lab_ran=False) == ""

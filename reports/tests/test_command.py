@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from pydantic.alias_generators import to_camel
 
 from hw_probes import trial_adr
 from hw_reports import cli, files, gather, page
 from hw_reports.evidence import Evidence
+from hw_reports.required import known_requirements
 from hw_reports.statement import PAYLOAD_TYPE, Statement
-from hw_spec import cosign
+from hw_spec import adr, cosign
 from hw_spec.config import SupervisorConfig
 from hw_spec.dsse import SigningKey
 from hw_spec.errors import InputError
@@ -160,9 +162,9 @@ def test_only_a_supervisor_with_this_hosts_key_is_this_hosts(own_stack, monkeypa
     stack.connect()
     monkeypatch.setenv("SANDBOX_WORKER_URL", stack.url)
     monkeypatch.setenv("SANDBOX_WORKER_TOKEN", stack.token)
-    assert gather.Site(Path(stack.config))._running().foreign is None
+    assert gather.Collector(Path(stack.config))._running().foreign is None
     (tmp_path / "config.toml").write_text(f"configVersion = 1\n[supervisor]\nsigningKey = '{tmp_path}/key.pem'\n")
-    elsewhere = gather.Site(tmp_path / "config.toml")
+    elsewhere = gather.Collector(tmp_path / "config.toml")
     assert "this host's key is unknown" in elsewhere._running().foreign
     files.make_key(tmp_path / "key.pem")
     # A balancer may take /health to this host, and the operation to another.
@@ -172,7 +174,7 @@ def test_only_a_supervisor_with_this_hosts_key_is_this_hosts(own_stack, monkeypa
 
 
 def test_an_unexpected_failure_exits_2_and_writes_no_report(evidence, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(gather.Site, "examine", lambda *_, **__: Evidence.from_wire(evidence))
+    monkeypatch.setattr(gather.Collector, "collect", lambda *_, **__: Evidence.from_wire(evidence))
     monkeypatch.setattr(page, "write", lambda *_: 1 / 0)
     for default in ("DEFAULT_CONFIG", "DEFAULT_KEY"):
         monkeypatch.setattr(cli, default, tmp_path / "absent")
@@ -205,3 +207,77 @@ def test_each_signer_adds_a_signature_with_their_own_key(command, tmp_path):
     lines = [sign(name, name)[1].splitlines()[-1] for name in trial_adr.SIGNERS]
     assert lines == places.allowed_signers.read_text().splitlines()
     assert cosign.check(cosign.Papers.read(places)).cosigned
+
+
+def test_the_amendment_is_signed_in_a_file_and_a_namespace_of_its_own(command, tmp_path):
+    config = SupervisorConfig(**trial_adr.cosigned(tmp_path), **trial_adr.amendment_unsigned(tmp_path))
+    places = cosign.Places.of_amendment(config)
+
+    def sign(signer, *options):
+        options = ("--signer", signer, "--key", tmp_path / signer, *options)
+        done = command("hw-cutover", "cosign", *options, cwd=tmp_path)
+        return done.returncode, (done.stdout + done.stderr).decode()
+
+    for name in trial_adr.SIGNERS:
+        assert sign(name, "--amendment", "--adr", places.adr, "--file", places.cosign_file)[0] == 0
+    for options, cause in {
+        ("--amendment", "--adr", places.adr, "--file", config.cosign_file): "holds signatures over ADR-022",
+        ("--adr", config.adr, "--file", places.cosign_file): "holds signatures over the amendment",
+        ("--adr", adr.SHIPPED_AMENDMENT): "this is the amendment; to sign it, add --amendment",
+        ("--amendment", "--adr", adr.SHIPPED): "this is ADR-022; to sign it, leave out --amendment",
+        ("--amendment",): "the amendment does not list 'signer-a'",
+    }.items():
+        status, said = sign("signer-a", *options)
+        assert (status, cause in said) == (2, True), said
+    assert all(cosign.check(cosign.Papers.read(each)).cosigned for each in (places, cosign.Places.of(config)))
+    for options, name in ((["--amendment"], "adr-022a.cosign"), ([], "adr-022.cosign")):
+        assert not (tmp_path / name).exists()
+        assert f" in {name}." in sign("signer-a", "--adr", places.adr, *options)[1]
+
+
+def test_the_amendment_is_checked_and_shown_only_if_doctor_says_that_the_manifest_needs_it(
+    cutover, signed, evidence, key, monkeypatch, tmp_path
+):
+    settings = trial_adr.cosigned(tmp_path) | trial_adr.amendment_unsigned(tmp_path)
+    lines = "".join(f"{to_camel(name)} = '{value}'\n" for name, value in settings.items())
+    (tmp_path / "config.toml").write_text(f"configVersion = 1\n[supervisor]\n{lines}")
+    monkeypatch.setattr(gather, "_run", lambda *_: json.dumps(evidence["doctor"]).encode())
+    monkeypatch.setattr(gather.Collector, "_running", lambda _: "no worker is asked in this test")
+
+    def check():
+        trials = Evidence.from_wire(evidence).trials
+        gathered = gather.Collector(tmp_path / "config.toml").collect(trials, None, one_off_key=False).to_wire()
+        path = signed(evidence | {name: gathered[name] for name in gathered.keys() & {"amendment"}})
+        summary = cutover("check", path, "--trusted-key", key.public, "--page", tmp_path / "page.html")[1]
+        return "amendment" in gathered, summary, (tmp_path / "page.html").read_text()
+
+    recorded, summary, html = check()
+    assert (recorded, summary["verdict"], summary["amendmentHash"], "Amendment" in html) == (False, "GO", None, False)
+
+    evidence["doctor"]["checks"].append(evidence["doctor"]["checks"][0] | {"name": "adr_amendment_pending"})
+    _, summary, html = check()
+    (blocker,) = summary["details"]
+    assert (blocker["name"], blocker["owner"]) == ("adr_amendment_pending", "the ADR's signers")
+    assert "amendment.cosign is absent" in blocker["causes"][0]
+    assert "hw-cutover cosign --amendment" in html
+
+    trial_adr.amendment_cosigned(tmp_path)
+    _, summary, html = check()
+    assert (summary["verdict"], summary["amendmentHash"]) == ("GO", trial_adr.AMENDMENT_HASH)
+    assert any(note.startswith("The amendment is not the shipped one") for note in summary["notes"])
+    assert f"<dt>Amendment</dt><dd><code>{trial_adr.AMENDMENT_HASH}" in html
+
+
+def test_a_released_report_keeps_its_verdict_and_a_new_one_must_meet_todays_requirements(
+    cutover, signed, evidence, key, tmp_path
+):
+    today, released = known_requirements()[0], known_requirements()[-1]
+    assert today.probes("x86_64").keys() > released.probes("x86_64").keys()
+    for trial in ("battery", "control"):
+        record = evidence["trials"][trial]["record"]
+        record["probes"] = [probe for probe in record["probes"] if probe["id"] in released.probes("x86_64")]
+    (tmp_path / "old.json").write_bytes(Statement.of(Evidence.from_wire(evidence), key.public, released).sign(key))
+    status, summary = cutover("check", tmp_path / "old.json", "--trusted-key", key.public, "--page", tmp_path / "page")
+    assert (status, "requirements of an earlier release" in str(summary["notes"])) == (0, True)
+    status, summary = cutover("check", signed(evidence), "--trusted-key", key.public)
+    assert (status, summary["blockers"]) == (1, ["probe_missing", "control_did_not_fail"])

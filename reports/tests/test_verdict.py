@@ -75,6 +75,8 @@ FAULTS = [
     ("cosign.signers.signer-b", None, "adr_cosign_pending"),
     ("cosign.signers.signer-b", "1", "adr_cosign_pending"),
     ("cosign.signers", {}, "adr_cosign_pending"),
+    ("amendment", {"adrHash": OTHER, "signers": {"signer-a": None}, "problems": []}, "adr_amendment_pending"),
+    ("running.health.blockers", ["adr_amendment_pending"], "adr_amendment_pending"),
 ]
 
 
@@ -98,6 +100,16 @@ def test_one_fault_is_no_go(evidence, path, value, blocker):
 
 def test_whole_evidence_is_go_for_a_day(evidence):
     assert [blockers(evidence, timedelta(hours=hours)) for hours in (0, 23.9, 24.1)] == [[], [], ["evidence_stale"]]
+
+
+def test_a_manifest_that_needs_the_amendment_needs_the_reports_own_record_of_its_cosign(evidence):
+    checks = evidence["doctor"]["checks"]
+    checks.append(checks[0] | {"name": "adr_amendment_pending", "modes": ["production"]})
+    assert blockers(evidence) == ["adr_amendment_pending"]
+    evidence["amendment"] = evidence["cosign"]
+    assert blockers(evidence) == []
+    checks[-1] |= {"ok": False, "problem": "doctor finds no cosign"}
+    assert blockers(evidence) == ["adr_amendment_pending"]
 
 
 def test_a_second_record_does_not_hide_an_escape(evidence):
