@@ -65,7 +65,8 @@ def test_a_sticky_folder_protects_only_what_exists_and_only_if_the_caller_allows
     sticky.chmod(0o1777)
     assert opening(sticky / "file") == f"{sticky} can be changed by every user (keep it outside that folder)"
     assert opening(sticky / "file", allow_sticky=True) is None
-    for name in ("", "absent", "absent/../file"):
+    (sticky / "dangling").symlink_to("absent")
+    for name in ("", "absent", "absent/../file", "dangling"):
         assert opening(sticky / name) == opening(sticky / name, allow_sticky=True) == opening(sticky / "file")
     os.chown(sticky, NOBODY, 0)
     assert "can be changed" in opening(sticky / "file", trusted_uid=NOBODY, allow_sticky=True)

@@ -1,4 +1,4 @@
-"""Captures the results that evidence-fixtures/ is made from. `nox -s fixtures` runs this, and rewrites that folder."""
+"""Captures the results that a fresh set of evidence fixtures is made from, as docs/evidence.md describes."""
 
 import json
 import secrets
