@@ -6,35 +6,50 @@ import json
 import signal
 import subprocess
 import sys
+import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hw_client.client import Client
-from hw_client.run import Run
+from hw_client import Client, OperationFailed, Run
 from hw_client.stack import DevelopmentStack
 from hw_probes import sleepers
-from hw_probes.soak import books, census
-from hw_probes.soak.load import RUNTIME
+from hw_probes.soak import books, census, course, disk, truth
+from hw_probes.soak.checked_run import CheckedRun
 from hw_probes.soak.programs import PROGRAMS
+from hw_probes.soak.scene import Scene
+from hw_probes.soak.tally import HOSTILE_ORG, Fault, Tally
 from hw_probes.soak.trial import install_runtime
-from hw_probes.soak.witness import Witness
+from hw_probes.soak.witness import Sighting, Witness
+from hw_spec.reasons import Reason
 
 
-def kinds(faults):
-    return {fault.partition(":")[0] for fault in faults}
+def kinds(findings):
+    return {finding.partition(":")[0] for finding in findings}
 
 
-def test_a_short_soak_leaves_nothing_behind():
-    argv = [sys.executable, "-m", "hw_probes.soak", "--operations=300", "--kills=3", "--setting=poolSize=1"]
-    done = subprocess.run(argv, capture_output=True, text=True)
+def test_a_short_soak_meets_every_fault_and_finds_nothing():
+    size = ["--operations=200", "--kills=2", "--rounds=1", "--files=300", "--callers=2", "--setting=poolSize=1"]
+    done = subprocess.run([sys.executable, "-m", "hw_probes.soak", *size], capture_output=True, text=True)
     assert done.stdout, done.stderr
     report = json.loads(done.stdout)
-    assert (report["faults"], done.returncode) == ([], 0)
-    assert report["operations"] >= 300
+    assert (report["findings"], done.returncode) == ([], 0)
+    assert report["operations"] >= 200
     assert report["memoryKiB"].keys() >= {"supervisor", "worker"}
-    assert report["kills"] == {"supervisor": 2, "worker": 2}
-    assert {program.ending for program in PROGRAMS.values() if not program.need} < report["endings"].keys()
+    met = report["operationsThatMet"]
+    assert met.keys() == set(Fault)
+    assert all(counts["version 1"] and counts["version 2"] for counts in met.values())
+    endings = {program.ending for program in PROGRAMS.values() if not program.need}
+    assert (
+        endings | {"interrupted", "run_store_damaged", "run_store_lost", "host_disk_full"} <= report["endings"].keys()
+    )
+
+
+def test_a_fault_that_met_no_operation_is_a_finding():
+    assert list(course.unmet({"kill": {"version 1": 3, "version 2": 0}})) == [
+        "unmet: no operation of version 2 met the fault 'kill'"
+    ]
 
 
 class Leaky(DevelopmentStack):
@@ -78,28 +93,124 @@ def test_the_census_finds_each_thing_that_is_left(own_stack, eventually, process
     assert kinds(now.growth(before)) >= {"descriptors", "memory"}
 
 
-def test_the_books_show_a_second_start_and_a_missing_open_or_altered_row(own_stack, open_folder):
+@pytest.fixture
+def scene(own_stack, open_folder):
     with contextlib.closing(Witness(open_folder / "witness")) as witness:
         stack = own_stack(manifestOverlay=str(install_runtime(open_folder)), poolSize=0)
-        keys = [stack.connect().health().receipt_key]
+        stack.connect()
         client = Client.for_development(stack.url, stack.token, ledger=open_folder / "ledger")
-        argv, sent = witness.watched("op", ["true"]), {"op": "ok"}
-        assert Run(client, "soak").exec(argv, opId="op", runtime=RUNTIME).status == "ok"
-        (row,) = client.ledger.rows()
+        yield Scene(stack, client, Tally(witness, stack.root), [1])
 
-        def faults(sent=sent, rows=(row,)):
-            return list(books.discrepancies(sent, rows, witness.look().starts, keys))
 
-        assert faults() == []
-        assert faults(rows=[]) == ["ledger: op has 0 rows"]
-        assert faults(rows=[row, row]) == ["ledger: op has 2 rows"]
-        assert faults(sent={}) == ["ledger: op has 1 rows"]
-        assert kinds(faults(sent={"op": "cancelled"})) == {"ledger"}
-        for changes in ({"outcome": "pending", "receipt": None}, {"exit_code": 1}):
-            assert kinds(faults(rows=[dataclasses.replace(row, **changes)])) == {"ledger"}
-        assert list(books.discrepancies(sent, [row], {}, keys)) == ["starts: op started 0 times"]
-        assert Run(client, "soak").exec(argv, runtime=RUNTIME).status == "ok"
-        assert faults() == ["starts: op started 2 times"]
+def taken(scene):
+    """The kinds of the findings so far, which are then forgotten."""
+    found, scene.tally.findings = scene.tally.findings, []
+    return kinds(found)
+
+
+def test_the_books_show_a_second_start_and_a_missing_open_or_altered_row(scene):
+    run = scene.new_run("soak", 1)
+    seen = truth.Outcome.of(run.send(dispatch := run.program("true")))
+    op, (row,) = dispatch.op_id, scene.client.ledger.rows()
+
+    def findings(sent=((op, seen),), rows=(row,)):
+        keys = scene.client.policy.trusted_keys
+        return list(books.discrepancies(dict(sent), rows, scene.tally.witness.starts(), keys))
+
+    assert findings() == []
+    assert findings(rows=[]) == [f"ledger: {op} has 0 rows"]
+    assert findings(rows=[row, row]) == [f"ledger: {op} has 2 rows"]
+    assert findings(sent={}) == [f"ledger: {op} has 1 rows"]
+    for changes in ({"ending": "cancelled"}, {"signature": "another"}):
+        assert kinds(findings(sent={op: dataclasses.replace(seen, **changes)})) == {"ledger"}
+    for changes in ({"outcome": "pending", "receipt": None}, {"exit_code": 1}):
+        assert kinds(findings(rows=[dataclasses.replace(row, **changes)])) == {"ledger"}
+    assert Run(scene.client, "soak").exec(dispatch.args["argv"], runtime=dispatch.runtime).status == "ok"
+    assert findings() == [f"starts: {op} started 2 times"]
+
+
+def test_the_witness_shows_a_late_ok_a_false_timeout_and_a_false_cleanup(scene):
+    run, tally = scene.new_run("soak", 1), scene.tally
+    with ThreadPoolExecutor() as pool:
+        with tally.witness.holding() as held:
+            answer = pool.submit(run.send, dispatch := run.program(f"{held} true"))
+            run.wait_for_start(dispatch)
+            time.sleep(0.2)
+            running = run.seen(dispatch)
+        result = answer.result()
+    assert (result.status, taken(scene)) == ("ok", set())
+    assert 0.2 <= run.seen(dispatch).least_seconds <= result.duration_ms / 1000
+
+    def findings(**changes):
+        tally.sent[dispatch.op_id].outcome = None
+        tally.check(result.model_copy(update=changes))
+        return taken(scene)
+
+    assert findings(limits=result.limits.model_copy(update={"timeout_ms": 150})) == {"deadline"}
+    an_hour = result.limits.model_copy(update={"timeout_ms": 3_600_000})
+    assert findings(reason=Reason.TIMEOUT, limits=an_hour) == {"deadline"}
+    assert findings(reason=Reason.HOST_DISK_FULL, limits=None) == {"starts"}
+    for starts in (0, 2):
+        assert kinds(truth.false_ending(result, Sighting(starts, starts), 0)) == {"starts"}
+    assert kinds(truth.false_cleanup(result, running, has_slot=False)) == {"cleanup"}
+    scene.stack.root.joinpath("runs", *result.key).mkdir(parents=True)
+    assert findings() == {"cleanup"}
+
+
+def test_a_second_outcome_is_found(scene):
+    run, tally = scene.new_run("soak", 1), scene.tally
+    result, other = run.send(dispatch := run.program("true")), run.send(run.program("true"))
+    run.send(dispatch)
+    assert taken(scene) == set()
+    tally.check(result.model_copy(update={"receipt": other.receipt}))
+    assert taken(scene) == {"outcomes"}
+    expired = result.model_copy(update={"reason": Reason.RESULT_EXPIRED, "limits": None})
+    tally.check(expired)
+    assert taken(scene) == {"outcomes"}
+    run.close()
+    tally.check(expired)
+    assert taken(scene) == set()
+
+
+@pytest.mark.parametrize("look", ["read", "download", "list_file", "read_by_program"])
+def test_an_ok_with_other_bytes_than_were_written_is_found(scene, look):
+    run = scene.new_run("soak", 1)
+    written = run.write("file", b"ours")
+    assert (getattr(run, look)("file").status, taken(scene)) == ("ok", set())
+    Run(scene.client, "soak", written.run_id).write("file", b"another's")
+    assert (getattr(run, look)("file").status, taken(scene)) == ("ok", {"bytes"})
+
+
+def test_a_run_that_does_not_close_or_keeps_its_files_is_found(scene, open_folder):
+    run = scene.new_run("soak", 1)
+    run.write("file", b"1")
+    run.store = open_folder / "decoy"
+    (run.store / "files").mkdir(parents=True)
+    (run.store / "files/left").touch()
+    run.close()
+    assert taken(scene) == {"closing"}
+    with pytest.raises(OperationFailed, match="run_store_lost"):
+        run.close()
+
+
+def test_only_another_orgs_operations_during_a_fault_have_met_it(scene):
+    runs = [CheckedRun(scene.client, scene.tally, org, [1]) for org in ("soak", HOSTILE_ORG)]
+    before = runs[0].write("file", b"1")
+    with scene.tally.during(Fault.FLOOD):
+        beside, hostile = (run.write("file", b"2") for run in runs)
+    after = runs[0].write("file", b"3")
+    met = [scene.tally.sent[result.op_id].met for result in (before, beside, hostile, after)]
+    assert met == [set(), {Fault.FLOOD}, set(), set()]
+
+
+@pytest.mark.parametrize(("ready", "blockers"), [(True, []), (False, ["disk_full"])])
+def test_health_that_does_not_follow_the_disk_is_found(monkeypatch, tmp_path, ready, blockers):
+    monkeypatch.setattr(disk, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(disk, "_take_all_room", lambda ballast: None)
+    stuck = types.SimpleNamespace(health=lambda: types.SimpleNamespace(ready=ready, blockers=blockers))
+    with disk._full(scene := Scene(None, stuck, Tally(None, tmp_path), [1]), tmp_path / "ballast"):
+        pass
+    assert [finding.partition(":")[0] for finding in scene.tally.findings] == ["health"]
 
 
 def test_256_operations_run_at_once_on_a_default_stack(own_stack):

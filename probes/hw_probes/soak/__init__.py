@@ -1,1 +1,1 @@
-"""The soak: a long mixed load on a private stack, with kills, and then a search for whatever it left."""
+"""The soak: a long mixed load on a private stack, with faults, in which every result is checked against a witness."""

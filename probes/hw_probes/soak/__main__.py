@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import App, CycloptsError, Parameter, validators
 
@@ -14,7 +14,8 @@ from hw_client.client import WorkerError
 from hw_client.stack import StackError
 from hw_probes import netns
 from hw_probes.decoys import PARENT
-from hw_probes.soak.trial import soak
+from hw_probes.soak import disk
+from hw_probes.soak.course import Size, soak
 from hw_spec.errors import InputError, refuse
 from hw_spec.text import inert
 
@@ -28,18 +29,24 @@ def run(
     *,
     operations: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 20_000,
     kills: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 24,
+    rounds: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 8,
+    files: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=20_000))] = 20_000,
     callers: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=256))] = 8,
+    wire_version: Literal[1, 2] | None = None,
     seed: int = 0,
     parent: Path = Path(PARENT),
     setting: list[str] | None = None,
 ) -> int:
-    """Load a private stack, kill its daemons, and print a JSON report. Exit 1 if it has faults.
+    """Load a private stack, set off faults, check every result, and print a JSON report. Exit 1 if it has findings.
 
     Parameters
     ----------
     operations: How many to send, at least. Below 200, growth is not measured.
     kills: How often to kill the supervisor, the worker or both, during the first 40% of them.
+    rounds: How often to set off each other fault: stops, damage, a hostile neighbour and a full disk.
+    files: How many files the hostile neighbour's large run has.
     callers: How many are sent at once.
+    wire_version: The only one to speak. By default it is both.
     seed: Chooses the mix.
     parent: Where to make the working folder. Qualification mode needs a place that only root can change.
     setting: KEY=VALUE for the [supervisor] table, such as mode=qualification. Repeat it for more.
@@ -52,13 +59,16 @@ def run(
         settings[key] = int(value) if value.isdecimal() else value
     if not netns.isolate():
         raise refuse("", "this host gives the soak no network namespace of its own; run it as root")
+    if rounds:
+        disk.enter_mount_namespace()
     # Whatever a killed daemon leaves running becomes our child, where the census finds it.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with tempfile.TemporaryDirectory(prefix="hw-soak-", dir=parent.resolve()) as folder:
         os.chmod(folder, 0o755)
-        report = soak(Path(folder), settings, operations, kills, callers, seed)
+        size = Size(operations, kills, rounds, files, callers)
+        report = soak(Path(folder), settings, size, [wire_version] if wire_version else [1, 2], seed)
     print(json.dumps(report, indent=2))
-    return int(bool(report["faults"]))
+    return int(bool(report["findings"]))
 
 
 if __name__ == "__main__":

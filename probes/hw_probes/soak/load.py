@@ -3,65 +3,45 @@
 import contextlib
 import functools
 import http.client
-import io
-import os
 import random
-import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
-from hw_client.client import Client
-from hw_client.run import OperationFailed, Run
+from hw_client import OperationFailed
+from hw_probes import raw_http
+from hw_probes.soak.checked_run import PATIENCE_SECONDS, CheckedRun, expect, require
 from hw_probes.soak.programs import PROGRAMS, SLEEP, Need, Program
-from hw_probes.soak.witness import Witness
-from hw_spec.dispatch import Dispatch, encode_base64
+from hw_probes.soak.scene import Scene
+from hw_probes.soak.tally import Fault
+from hw_probes.soak.truth import ending_of
+from hw_probes.soak.witness import Sighting
+from hw_spec.config import SupervisorConfig
+from hw_spec.dispatch import Dispatch
 from hw_spec.limits import KIB, MIB
 from hw_spec.result import Result
-from hw_spec.service import OPS_ROUTE
 
-RUNTIME = "soak"
-
-#: What a kill may turn any ending into: the supervisor's cuts an operation short, and the worker's is a hang-up.
-_AFTER_A_KILL = frozenset({"interrupted", "cancelled"})
+#: What a fault may turn any ending into. No other fault may change an ending at all.
+_EXCUSED = {
+    # The supervisor's death cuts an operation short, and the worker's is a hang-up.
+    Fault.KILL: {"interrupted", "cancelled"},
+    # A result that cannot be recorded is withheld, so the resend finds only that the dispatch was taken.
+    Fault.FULL_DISK: {"host_disk_full", "interrupted"},
+}
+_HANGUP_GRACE_SECONDS = SupervisorConfig().hangup_grace_ms / 1000
 _OPERATIONS_PER_RUN = 24
 #: So many callers wait for one operation.
 _CROWD = 32
 
 
-class Tally:
-    """What all the callers share."""
-
-    def __init__(self, witness: Witness) -> None:
-        self.witness = witness
-        #: Odd while a daemon is down, and higher after each kill.
-        self.era = 0
-        #: Every opId that was sent, and the ending that its caller saw, if it looked.
-        self.sent: dict[str, str | None] = {}
-        self.kinds: Counter[str] = Counter()
-        self.faults: list[str] = []
-        self.mutex = threading.Lock()
-
-
-class _CountedRun(Run):
-    tally: Tally
-
-    def prepare(self, op: str, args: dict[str, Any], /, **fields: Any) -> Dispatch:
-        dispatch = super().prepare(op, args, **fields)
-        self.tally.sent[dispatch.op_id] = None
-        return dispatch
-
-
 class Caller:
     """One thread of an API, which works through one run after another."""
 
-    def __init__(self, client: Client, org_id: str, tally: Tally, needs_met: set[Need], seed: int) -> None:
-        self._client, self._org_id, self._tally = client, org_id, tally
+    def __init__(self, scene: Scene, org_id: str, needs_met: set[Need], seed: int) -> None:
+        self._scene, self._client, self._tally, self._org_id = scene, scene.client, scene.tally, org_id
         self._chance = random.Random(seed)
-        self._open: _CountedRun | None = None
-        self._steps = self._era = 0
+        self._open: CheckedRun | None = None
+        self._steps, self._began = 0, 0.0
         self.kinds: dict[str, tuple[int, Callable[[], None]]] = {
             name: (program.weight, functools.partial(self._program, program))
             for name, program in PROGRAMS.items()
@@ -70,9 +50,10 @@ class Caller:
         self.kinds |= {
             "write and read": (40, self._write_and_read),
             "upload and download": (15, self._upload_and_download),
-            "list": (20, self._list),
+            "look at an older file": (30, self._look_back),
             "live output": (20, self._live),
             "sent twice at once": (20, self._twice),
+            "sent again later": (20, self._resend),
             "cancel": (15, functools.partial(self._cancel, wait=True)),
             "early cancel": (10, functools.partial(self._cancel, wait=False)),
             "hang-up": (5, self._hang_up),
@@ -81,139 +62,134 @@ class Caller:
         }
 
     @property
-    def _run(self) -> Run:
+    def _run(self) -> CheckedRun:
         if self._open is None:
-            self._open = _CountedRun(self._client, self._org_id)
-            self._open.tally = self._tally
+            self._open = CheckedRun(self._client, self._tally, self._org_id, self._scene.versions)
         return self._open
 
     def step(self, kind: str | None = None) -> None:
         kind = kind or self._chance.choices(list(self.kinds), [weight for weight, _ in self.kinds.values()])[0]
-        self._attempt(kind, self.kinds[kind][1])
+        self._tally.count(kind)
+        self._began = time.monotonic()
+        with self._scene.noting("endings", kind):
+            try:
+                self.kinds[kind][1]()
+            except OperationFailed as failure:
+                if not any(ending_of(failure.result) in _EXCUSED[fault] for fault in self._disturbances()):
+                    raise
         self._steps += 1
         if self._steps % _OPERATIONS_PER_RUN == 0:
             self.close_run()
 
     def close_run(self) -> None:
-        while self._open and not self._attempt("close", self._open.close) and self._disturbed:
-            pass
-        self._open = None
+        """Only a kill may make this fail, and the run is then closed again."""
+        run, self._open, was_cut_short = self._open, None, False
+        with self._scene.noting("closing", "an ordinary run"):
+            while run:
+                self._tally.count("close")
+                self._began = time.monotonic()
+                try:
+                    run.close()
+                    return
+                except OperationFailed as failure:
+                    if was_cut_short and ending_of(failure.result) == "run_store_lost":
+                        return
+                    if Fault.KILL not in self._disturbances() or ending_of(failure.result) not in _EXCUSED[Fault.KILL]:
+                        raise
+                    was_cut_short = True
 
-    def _attempt(self, kind: str, action: Callable[[], None]) -> bool:
-        self._era = self._tally.era
-        with self._tally.mutex:
-            self._tally.kinds[kind] += 1
-        try:
-            action()
-        except OperationFailed as failure:
-            if not (self._disturbed and failure.result.reason in _AFTER_A_KILL):
-                self._tally.faults.append(f"endings: {kind}: {failure.result.op_id} ended {failure}")
-        except Exception as error:
-            self._tally.faults.append(f"endings: {kind}: {error!r}")
-        else:
-            return True
-        return False
+    def _disturbances(self) -> set[Fault]:
+        """The faults since this step began that may change an ending."""
+        return self._tally.faults_since(self._began) & _EXCUSED.keys()
 
-    @property
-    def _disturbed(self) -> bool:
-        return self._era % 2 == 1 or self._tally.era != self._era
-
-    def _prepare(self, command: str, stdin: bytes = b"", **fields: Any) -> Dispatch:
-        op_id = f"watched-{os.urandom(8).hex()}"
-        args = {"argv": self._tally.witness.watched(op_id, command.split()), "stdinBase64": encode_base64(stdin)}
-        return self._run.prepare("exec_argv", args, opId=op_id, runtime=RUNTIME, **fields)
-
-    def _expect(self, result: Result, *endings: str, says: str = "") -> None:
-        self._tally.sent[result.op_id] = ending = result.reason or "ok"
-        if ending not in endings:
-            raise OperationFailed(result)
-        _require(says in result.stdout, f"{result.op_id} did not say {says!r}")
-
-    def _await(self, counts: str, dispatch: Dispatch) -> None:
-        """Until the program has started, or ended. After a kill it may never."""
-        deadline = time.monotonic() + 60
-        while not getattr(self._tally.witness.look(), counts)[dispatch.op_id] and not self._disturbed:
-            _require(time.monotonic() < deadline, f"{dispatch.op_id} is not among the witness's {counts}")
+    def _wait_until(self, dispatch: Dispatch, has_happened: Callable[[Sighting], int]) -> None:
+        """After a kill, or on a full disk, it may never happen."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not has_happened(self._run.seen(dispatch)) and not self._disturbances():
+            require(time.monotonic() < deadline, f"the witness waited in vain for {dispatch.op_id}")
             time.sleep(0.01)
 
     def _program(self, program: Program) -> None:
         network = "proxy-only" if program.need == "proxy" else "off"
-        dispatch = self._prepare(program.command, limits=dict(program.limits), network=network)
-        self._expect(self._run.send(dispatch), program.ending, says=program.says)
+        result = self._run.send(self._run.program(program.command, limits=dict(program.limits), network=network))
+        found_no_room = program.writes and Fault.FULL_DISK in self._disturbances()
+        if not (found_no_room and ending_of(result) in {"ok", "exit_nonzero"}):
+            expect(result, program.ending, says=program.says)
 
     def _write_and_read(self) -> None:
         path, content = f"in/{self._chance.randrange(4)}", self._chance.randbytes(self._chance.randrange(64 * KIB))
-        self._run.write(path, content)
-        _require(self._run.read(path) == content, "a file came back changed")
+        expect(self._run.write(path, content), "ok")
+        expect(self._run.read(path), "ok")
 
     def _upload_and_download(self) -> None:
-        content = self._chance.randbytes(MIB + self._chance.randrange(1, MIB))
-        self._run.upload("large", io.BytesIO(content))
-        _require(self._run.read("large") == content, "a large file came back changed")
+        expect(self._run.upload("large", self._chance.randbytes(MIB + self._chance.randrange(1, MIB))), "ok")
+        expect(self._run.download("large"), "ok")
 
-    def _list(self) -> None:
-        self._run.write("listed/one", b"1")
-        _require([file.path for file in self._run.list("listed/")] == ["listed/one"], "a listing was wrong")
+    def _look_back(self) -> None:
+        """The file may have been written before a fault, and overwritten in vain during one."""
+        run = self._run
+        if not run.certain_paths:
+            expect(run.write("in/0", self._chance.randbytes(KIB)), "ok")
+        look = self._chance.choice([run.read, run.download, run.list_file, run.read_by_program])
+        expect(look(self._chance.choice(sorted(run.certain_paths))), "ok")
 
     def _live(self) -> None:
         pieces: list[bytes] = []
-        text = self._chance.randbytes(20 * KIB).hex().encode()
-        result = self._run.send(self._prepare("cat", text), lambda piece: pieces.append(piece.data))
-        self._expect(result, "ok")
-        _require(b"".join(pieces) == text, "the live output was wrong")
+        text = self._chance.randbytes(20 * KIB).hex()
+        result = self._run.send(self._run.program("cat", text.encode()), lambda piece: pieces.append(piece.data))
+        expect(result, "ok", says=text)
+        require(b"".join(pieces) == text.encode(), "the live output was wrong")
 
     def _twice(self) -> None:
-        dispatch = self._prepare("cat /proc/sys/kernel/random/uuid")
+        dispatch = self._run.program("cat /proc/sys/kernel/random/uuid")
         with ThreadPoolExecutor(2) as pool:
-            first, second = pool.map(self._run.send, [dispatch] * 2)
-        self._expect(first, "ok")
-        _require(first == second, f"{dispatch.op_id} has two results")
+            for result in pool.map(self._run.send, [dispatch] * 2):
+                expect(result, "ok")
+
+    def _resend(self) -> None:
+        """The tally holds the answer against the first one."""
+        if settled := self._run.settled():
+            self._run.send(self._chance.choice(settled))
 
     def _cancel(self, wait: bool) -> None:
-        dispatch = self._prepare(SLEEP)
+        dispatch = self._run.program(SLEEP)
         with ThreadPoolExecutor(1) as pool:
             running = pool.submit(self._run.send, dispatch)
             if wait:
-                self._await("starts", dispatch)
+                self._wait_until(dispatch, lambda seen: seen.starts)
             self._client.cancel(*dispatch.key)
-        self._expect(running.result(), "cancelled")
+        expect(running.result(), "cancelled")
 
-    def _post(self, dispatch: Dispatch) -> http.client.HTTPConnection:
-        """Past the client, which never hangs up."""
-        connection = http.client.HTTPConnection(self._client.url.removeprefix("http://"))
-        with contextlib.suppress(ConnectionError):
-            connection.request("POST", OPS_ROUTE, dispatch.as_sent(), {"Authorization": f"Bearer {self._client.token}"})
-        return connection
+    def _post(self, dispatch: Dispatch) -> contextlib.closing[http.client.HTTPConnection]:
+        return contextlib.closing(raw_http.post(self._client.url, self._client.token, dispatch.as_sent()))
 
     def _send_and_hang_up(self, dispatch: Dispatch) -> None:
-        with contextlib.closing(self._post(dispatch)):
-            self._await("starts", dispatch)
+        with self._post(dispatch):
+            self._wait_until(dispatch, lambda seen: seen.starts)
 
     def _crowd(self) -> None:
-        dispatch = self._prepare(SLEEP)
+        dispatch = self._run.program(SLEEP)
         with contextlib.ExitStack() as stack:
-            crowd = [stack.enter_context(contextlib.closing(self._post(dispatch))) for _ in range(_CROWD)]
-            self._await("starts", dispatch)
+            crowd = [stack.enter_context(self._post(dispatch)) for _ in range(_CROWD)]
+            self._wait_until(dispatch, lambda seen: seen.starts)
             self._client.cancel(*dispatch.key)
-            self._expect(result := self._run.send(dispatch), "cancelled")
+            result = expect(self._run.send(dispatch), "cancelled")
             for connection in crowd:
-                answer = None
+                answer = b""
                 with contextlib.suppress(OSError, http.client.HTTPException):
                     answer = connection.getresponse().read()
-                _require(self._disturbed or Result.from_json(answer or b"") == result, "a crowd got several results")
+                require(bool(self._disturbances()) or Result.from_json(answer) == result, "a crowd got several results")
 
     def _hang_up(self) -> None:
-        self._send_and_hang_up(dispatch := self._prepare(SLEEP))
-        self._await("ends", dispatch)
-        if self._disturbed:
+        self._send_and_hang_up(dispatch := self._run.program(SLEEP))
+        self._wait_until(dispatch, lambda seen: seen.ends)
+        if self._disturbances():
             self._client.cancel(*dispatch.key)
-        self._expect(self._run.send(dispatch), "cancelled")
+        expect(self._run.send(dispatch), "cancelled")
 
     def _hang_up_and_return(self) -> None:
-        self._send_and_hang_up(dispatch := self._prepare("sleep 0.1"))
-        self._expect(self._run.send(dispatch), "ok")
-
-
-def _require(condition: bool, fault: str) -> None:
-    if not condition:
-        raise AssertionError(fault)
+        self._send_and_hang_up(dispatch := self._run.program("sleep 0.1"))
+        hung_up = time.monotonic()
+        result = self._run.send(dispatch)
+        # With a daemon stopped, the return may truly come after the grace.
+        expect(result, "ok", *["cancelled"] * (time.monotonic() - hung_up > _HANGUP_GRACE_SECONDS))

@@ -1,0 +1,107 @@
+"""Kills and stops the stack's daemons, with programs in flight whose true ending is known."""
+
+import contextlib
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from hw_client.stack import DevelopmentStack
+from hw_probes.soak import damage
+from hw_probes.soak.checked_run import PATIENCE_SECONDS, expect, require
+from hw_probes.soak.scene import Scene
+from hw_probes.soak.tally import Fault
+
+_ORG = "org-0"
+_STOPS = {"supervisor": Fault.STOPPED_SUPERVISOR, "worker": Fault.STOPPED_WORKER}
+_TIMEOUT_SECONDS = 1.5
+#: A program that is still alive so long after its deadline was not stopped by it.
+_OVERRUN_SECONDS = 3
+
+
+def kill(scene: Scene, victims: tuple[str, ...]) -> None:
+    """Kills these daemons and starts them again. Results from before must still be there afterwards."""
+    with contextlib.ExitStack() as afterwards, ThreadPoolExecutor() as pool:
+        runs = [afterwards.enter_context(scene.open_run(_ORG, version, "kill")) for version in scene.versions]
+        closed = [scene.new_run(_ORG, version) for version in scene.versions]
+        for run in (*runs, *closed):
+            expect(run.write("kept", b"before the kill"), "ok")
+        for run in closed:
+            run.close()
+        with scene.tally.witness.holding() as held:
+            running = {run: run.program(f"{held} true") for run in runs}
+            answers = [pool.submit(run.send, dispatch) for run, dispatch in running.items()]
+            for run, dispatch in running.items():
+                run.wait_for_start(dispatch)
+            spoil = afterwards.enter_context(damage.indexes(scene, "supervisor" in victims))
+            with scene.tally.during(Fault.KILL):
+                for name in victims:
+                    with scene.stack.processes[name] as process:
+                        process.kill()
+                spoil()
+                _start(scene.stack, victims)
+        for answer in answers:
+            expect(answer.result(), "ok", "interrupted", "cancelled")
+        for run in (*runs, *closed):
+            run.send_all_again()
+        for run in runs:
+            expect(run.read("kept"), "ok")
+
+
+def _start(stack: DevelopmentStack, names: tuple[str, ...]) -> None:
+    for name in names:
+        if name == "worker":
+            with socket.create_server(("127.0.0.1", urlsplit(stack.url).port), backlog=1024) as listener:
+                stack.start(name, listener.fileno())
+        else:
+            stack.start(name)
+    stack.connect().close()
+
+
+def stop(scene: Scene, daemon: str) -> None:
+    """Keeps a daemon stopped across the deadlines of two programs: one that ends in time, and one that does not."""
+    limits = {"timeoutMs": int(_TIMEOUT_SECONDS * 1000)}
+    with contextlib.ExitStack() as closing, ThreadPoolExecutor() as pool:
+        runs = [closing.enter_context(scene.open_run(_ORG, version, _STOPS[daemon])) for version in scene.versions]
+        with contextlib.ExitStack() as late_hold, contextlib.ExitStack() as punctual_hold:
+            late, punctual = (hold.enter_context(scene.tally.witness.holding()) for hold in (late_hold, punctual_hold))
+            programs = [(run, run.program(f"{held} true", limits=limits)) for held in (late, punctual) for run in runs]
+            answers = [pool.submit(run.send, dispatch) for run, dispatch in programs]
+            for run, dispatch in programs:
+                run.wait_for_start(dispatch)
+            with _stopped(scene.stack, daemon), scene.tally.during(_STOPS[daemon]):
+
+                def wait_for_ends(seconds: float) -> bool:
+                    deadline = time.monotonic() + seconds
+                    while any(run.seen(dispatch).is_running for run, dispatch in programs):
+                        if time.monotonic() > deadline:
+                            return False
+                        time.sleep(0.01)
+                    return True
+
+                punctual_hold.close()
+                if not wait_for_ends(_TIMEOUT_SECONDS + _OVERRUN_SECONDS):
+                    message = f"deadline: with the {daemon} stopped, a program ran {_OVERRUN_SECONDS} s past its own"
+                    scene.tally.findings.append(message)
+                late_hold.close()
+                wait_for_ends(1)
+                time.sleep(0.1)  # so that each sandbox has ended too before the daemon looks again
+        # Which of the two is true for each is the tally's to say, from what the witness saw.
+        for answer in answers:
+            expect(answer.result(), "ok", "timeout")
+
+
+@contextlib.contextmanager
+def _stopped(stack: DevelopmentStack, daemon: str) -> Iterator[None]:
+    process, deadline = stack.processes[daemon], time.monotonic() + PATIENCE_SECONDS
+    process.send_signal(signal.SIGSTOP)
+    try:
+        while "\nState:\tT" not in Path(f"/proc/{process.pid}/status").read_text():
+            require(time.monotonic() < deadline, f"the {daemon} did not stop")
+            time.sleep(0.005)
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
