@@ -2,7 +2,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from hw_probes.bench import costs, launch, network, plot, scale
+from hw_probes.bench import costs, launch, neighbours, network, plot, scale
 from hw_probes.bench.timing import report
 from hw_probes.bench.verify import verify_microseconds
 
@@ -16,6 +16,8 @@ PARTS: dict[str, Callable[[], object]] = {
     "crowd": costs.crowd,
     "scale": scale.tenfold,
     "files": scale.large_run,
+    "floods": neighbours.floods,
+    "large-runs": lambda: neighbours.large_runs(options.files),
     "verify": lambda: report("verifying a result", f"{verify_microseconds() / 1000:.2f} ms", "under 0.5"),
     "network": network.network,  # last: the process never leaves its namespace
 }
@@ -24,9 +26,14 @@ parser = argparse.ArgumentParser("bench", description="Measures the figures in d
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
 parser.add_argument("--plot", type=Path, help="draw the latencies in this file")
 parser.add_argument("--deployed", action="store_true", help="time only the worker at SANDBOX_WORKER_URL")
-options = parser.parse_args()
+parser.add_argument(
+    "--files", type=int, nargs=3, default=neighbours.FILE_COUNTS, metavar="N", help="the sizes for large-runs"
+)
+options: argparse.Namespace = parser.parse_args()
 if unknown := set(options.parts) - PARTS.keys():
     parser.error(f"there is no part {min(unknown)!r}; use {', '.join(PARTS)}")
+if not 1 <= options.files[0] < options.files[1] < options.files[2] <= neighbours.FILE_COUNTS[2]:
+    parser.error(f"--files takes three rising numbers, from 1 to {neighbours.FILE_COUNTS[2]}")
 if options.deployed:
     launch.deployed()
 for name, part in () if options.deployed else PARTS.items():

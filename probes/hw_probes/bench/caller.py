@@ -15,21 +15,21 @@ from hw_spec.service import METRICS_ROUTE, OPS_ROUTE
 class Caller:
     """One connection that is kept alive, and one run, unless `fresh` starts a new run for each operation."""
 
-    def __init__(self, url: str, token: str, fresh: bool = False) -> None:
+    def __init__(self, url: str, token: str, fresh: bool = False, org_id: str = "bench") -> None:
         self.client = Client.for_development(url, token)
-        self.run_id = secrets.token_hex(8)
+        self.org_id, self.run_id = org_id, secrets.token_hex(8)
         self.last: dict[str, Any] = {}
         self._fresh = fresh
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         self._connection = http.client.HTTPConnection(url.removeprefix("http://"))
 
     @classmethod
-    def of(cls, stack: DevelopmentStack, fresh: bool = False) -> "Caller":
+    def of(cls, stack: DevelopmentStack, fresh: bool = False, org_id: str = "bench") -> "Caller":
         stack.connect()
-        return cls(stack.url, stack.token, fresh)
+        return cls(stack.url, stack.token, fresh, org_id)
 
     def dispatch(self, *argv: str, **fields: Any) -> dict[str, Any]:
-        ids = {"orgId": "bench", "runId": secrets.token_hex(8) if self._fresh else self.run_id}
+        ids = {"orgId": self.org_id, "runId": secrets.token_hex(8) if self._fresh else self.run_id}
         own = {"schemaVersion": 1, **ids, "opId": secrets.token_hex(8), "nonce": secrets.token_hex(16)}
         return own | {"op": "exec_argv", "args": {"argv": argv or ["true"]}} | fields
 
@@ -43,6 +43,11 @@ class Caller:
         if self.last["status"] != "ok":
             raise RuntimeError(f"the operation failed: {self.last}")
         return seconds
+
+    def reconnect(self) -> None:
+        """Call this after a long pause, in which the worker may have closed the idle connection."""
+        self._connection.close()
+        self._connection.connect()
 
     def fill(self, count: int, **fields: Any) -> "Caller":
         self("python3", "-c", f"for n in range({count}): open(str(n), 'w').write('x' * 100)", **fields)

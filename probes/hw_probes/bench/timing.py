@@ -41,6 +41,10 @@ def medians(rounds: int, *jobs: Callable[[], object]) -> list[float]:
     return [statistics.median(each) for each in times.values()]
 
 
+def p95(times: list[float]) -> float:
+    return statistics.quantiles(times, n=100, method="inclusive")[94]
+
+
 def p99(times: list[float]) -> float:
     return statistics.quantiles(times, n=100, method="inclusive")[98]
 
