@@ -16,6 +16,7 @@ from hw_spec.dispatch import REQUEST_MAX_VALUES, ArtifactUpload, Dispatch, Opera
 from hw_spec.errors import InputError, refuse
 from hw_spec.service import DISPATCH_HEADER, EVENT_STREAM, KNOWN_ONLY, RUN_HEADER, Health, Problem, Verb
 from hw_spec.wire import check_value_count, load_json
+from hw_worker.auth_log import AuthFailureLog
 from hw_worker.connections import Connection
 from hw_worker.relay import Relay, read_pieces, send_continue
 from hw_worker.responses import JSON, Rejection, respond, too_slow, unavailable
@@ -45,6 +46,7 @@ class Routes:
 
     def __init__(self, config: Config, tokens: Tokens) -> None:
         self.tokens = tokens
+        self.auth_failures = AuthFailureLog()
         self.draining = False
         #: Each request that holds a token and has not been answered, with how to cancel its operation, if it has one.
         self.in_flight: dict[int, tuple[int, OperationKey] | None] = {}
@@ -91,6 +93,7 @@ class Routes:
         path, method = request.path, request.method
         if method == "POST" and (handler := self._authenticated.get(path)):
             if not self.tokens.accept(request.headers.get("Authorization", "")):
+                self.auth_failures.record(request.remote, path)
                 raise Rejection(401, "Authorization: send 'Bearer' and this worker's token.")
             if request.headers.get("Content-Encoding", "identity") != "identity":
                 raise refuse("Content-Encoding", "is not supported; send the body uncompressed")

@@ -124,6 +124,7 @@ async def serve(config: Config, listen_fd: int | None = None, stop_with_stdin: b
         last = set(connections.open)
         connections.close()
         await _wait_until(lambda: last.isdisjoint(connections.open), _LAST_ANSWERS_SECONDS)
+        routes.auth_failures.end_window()
         for task in background:
             task.cancel()
         await asyncio.wait(background)

@@ -40,14 +40,16 @@ class Worker:
         self.process, self.port, self.token, self.listener = process, port, token, listener
         self.cleanup = contextlib.ExitStack()
 
-    def call(self, route):
+    def call(self, route, content=b"hi"):
+        """Sends a request. Of an upload's content it sends only the first two bytes."""
         caller = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
         self.cleanup.callback(caller.close)
         headers = {"Authorization": f"Bearer {self.token}", "Accept": EVENT_STREAM if route == "events" else "*/*"}
         if route == "upload":
-            args = {"path": "f", "sizeBytes": 2, "sha256": "sha256:" + hashlib.sha256(b"hi").hexdigest()}
+            args = {"path": "f", "sizeBytes": len(content), "sha256": "sha256:" + hashlib.sha256(content).hexdigest()}
             dispatch = json.dumps(IDS | {"op": "artifact_upload", "args": args}).encode()
-            caller.request("POST", UPLOAD_ROUTE, b"hi", headers | {DISPATCH_HEADER: base64.b64encode(dispatch)})
+            headers |= {DISPATCH_HEADER: base64.b64encode(dispatch), "Content-Length": len(content)}
+            caller.request("POST", UPLOAD_ROUTE, content[:2], headers)
         else:
             caller.request("POST", OPS_ROUTE, json.dumps(IDS | {"op": "exec_argv", "args": {"argv": ["x"]}}), headers)
         return caller
@@ -151,6 +153,15 @@ def test_a_result_that_stalls_aborts_the_connection_and_its_rest_reaches_nobody(
     with pytest.raises((http.client.IncompleteRead, ConnectionError)):
         caller.getresponse().read()
     assert peer.recv(1) == b""
+
+
+@pytest.mark.parametrize("worker", [1], indirect=True)
+def test_an_upload_that_the_supervisor_stops_taking_is_a_503(worker):
+    caller, peer = worker.call("upload", BLOCK), worker.accept()
+    peer.sendall(FRAME.pack(Interim.CONTINUE, 0))
+    caller.send(BLOCK[2:])
+    response = caller.getresponse()
+    assert (response.status, b"may be stuck" in response.read()) == (503, True)
 
 
 def test_a_request_is_answered_in_the_middle_of_another_callers_transfer(worker):

@@ -318,11 +318,53 @@ def test_a_drain_over_tls_sends_the_whole_of_a_large_answer(stack, over_tls):
     assert over_tls.wait() == 0
 
 
-def test_only_a_result_that_is_judged_afresh_is_marked_for_the_balancer(stack):
-    for headers in ({}, {"Accept": "text/event-stream"}):
-        for fields, mark in (({"storeId": "elsewhere"}, "1"), ({"runtime": "none"}, None), ({}, None)):
-            with post(stack, OPS, dispatch("exec_argv", {"argv": ["true"]}, **fields), headers) as answer:
-                assert (answer.status, answer.headers["X-Humanwork-Unplaced"]) == (200, mark)
+@pytest.mark.parametrize("route", ["plain", "events", "upload"])
+@pytest.mark.parametrize(
+    ("fields", "reason", "mark"),
+    [
+        ({"storeId": "elsewhere"}, "run_store_lost", "1"),
+        ({"limits": {"timeoutMs": 3_600_000}}, "limit_above_ceiling", None),
+        ({}, None, None),
+    ],
+)
+def test_only_a_result_that_is_judged_afresh_is_marked_for_the_balancer(stack, route, fields, reason, mark):
+    if route == "upload":
+        header = base64.b64encode(json.dumps(uploading(b"hi")[0] | fields).encode())
+        request = f"{OPS}/upload", b"hi", {"X-Humanwork-Dispatch": header}
+    else:
+        headers = {"Accept": "text/event-stream"} if route == "events" else {}
+        request = OPS, dispatch("exec_argv", {"argv": ["true"]}, **fields), headers
+    for _ in ("first", "again"):
+        with post(stack, *request) as answer:
+            assert (answer.status, answer.headers["X-Humanwork-Unplaced"]) == (200, mark)
+            assert json.loads(answer.read().removeprefix(b"event: result\ndata: "))["reason"] == reason
+
+
+def test_what_should_be_prompt_does_not_hang_on_a_stopped_supervisor():
+    download = dispatch("artifact_download", {"path": "f"})
+    ids = {name: download[name] for name in ("orgId", "runId", "opId")}
+
+    def ask(method, path, body):
+        connection = http.client.HTTPConnection(stack.url.removeprefix("http://"), timeout=60)
+        with contextlib.closing(connection):
+            connection.request(method, path, body and json.dumps(body), {"Authorization": f"Bearer {stack.token}"})
+            answer = connection.getresponse()
+            return answer.status, answer.read()
+
+    requests = [("GET", "/health", None), ("GET", "/metrics", None)]
+    requests += [("POST", f"{OPS}/cancel", ids), ("POST", f"{OPS}/download", download)]
+    with DevelopmentStack(worker={"idleSeconds": 3}) as stack, ThreadPoolExecutor(4) as pool:
+        stack.connect()
+        stack.processes["supervisor"].send_signal(signal.SIGSTOP)
+        try:
+            health, *others = pool.map(lambda request: ask(*request), requests)
+        finally:
+            stack.processes["supervisor"].send_signal(signal.SIGCONT)
+        assert (health[0], json.loads(health[1])["blockers"]) == (503, ["supervisor_unavailable"])
+        assert [(status, b"may be stuck" in body) for status, body in others] == [(503, True)] * 3
+        # The late answers reach nobody.
+        assert b"hw_ready 1" in ask("GET", "/metrics", None)[1]
+        assert json.loads(ask("GET", "/health", None)[1])["ready"]
 
 
 def test_half_of_tls_or_a_wrong_file_stops_the_start(open_folder):

@@ -121,4 +121,5 @@ spec:
         - {name: config, configMap: {name: hw-sandbox}}
         - {name: run, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
         - {name: root, hostPath: {path: /var/lib/humanwork-sandbox, type: Directory}}
+        # The worker warns that every user may read the tokens. Only its own container mounts them, and it has one user.
         - {name: secrets, secret: {secretName: hw-sandbox}}
