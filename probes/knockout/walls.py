@@ -120,6 +120,7 @@ def _nftables(_: Path) -> None:
         pass
 
     _patch(firewall, "_install", nothing)
+    _patch(firewall, "_find_difference", nothing)
 
 
 def _controller(file: str, unlimited: Callable[[str], str]) -> Removal:

@@ -1,4 +1,4 @@
-"""The pool of /30 blocks. Pure, but for its lock."""
+"""Hands out the /30 blocks of `supervisor.proxyPool`, one to each proxy-only operation."""
 
 import threading
 from collections import deque
@@ -6,10 +6,12 @@ from ipaddress import IPv4Network
 from typing import NamedTuple
 
 #: Cloud metadata, container credentials, and the end of the link-local range, which is reserved.
-_NEVER = tuple(map(IPv4Network, ("169.254.169.0/24", "169.254.170.0/24", "169.254.255.0/24")))
+_EXCLUDED = tuple(map(IPv4Network, ("169.254.169.0/24", "169.254.170.0/24", "169.254.255.0/24")))
 
 
 class Lease(NamedTuple):
+    """One block, with the two addresses in it and the name of its link in the hub."""
+
     block: IPv4Network
 
     @property
@@ -26,10 +28,12 @@ class Lease(NamedTuple):
 
 
 class Leases:
+    """A block that is released is reused last, after all that have never been leased. Threads may share this."""
+
     def __init__(self, pool: str) -> None:
         network = IPv4Network(pool)
-        never = {int(block[0]) >> 8 for block in _NEVER}
-        self._unused = (n for n in range(int(network[0]), int(network[-1]), 4) if n >> 8 not in never)
+        excluded = {int(block[0]) >> 8 for block in _EXCLUDED}
+        self._unused = (n for n in range(int(network[0]), int(network[-1]), 4) if n >> 8 not in excluded)
         self._returned: deque[int] = deque()
         self._held: set[Lease] = set()
         self._mutex = threading.Lock()

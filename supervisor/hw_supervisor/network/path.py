@@ -85,7 +85,8 @@ class ProxyPath:
             hub, proxy = self._network.start()
             lease = self._network.leases.acquire()
             self._linked = hub, lease
-            with hub.connect(gate.netns, lease) as listener:
+            connected = hub.connect(gate.netns, lease)
+            with connected.listener as listener:
                 host_ip, port = listener.getsockname()
                 self._channel = proxy.open(listener, policy.to_json())
             if gate.routes() != [lease.block]:
@@ -98,7 +99,7 @@ class ProxyPath:
             config_hash=canonical_digest(policy.to_wire()),
             cidr=str(lease.block),
             host_ip=host_ip,
-            sandbox_ip=lease.sandbox_ip,
+            sandbox_ip=connected.sandbox_ip,
             port=port,
         )
 

@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import signal
+import socket
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ import pytest
 from hw_client.client import WorkerError
 from hw_client.run import Run
 from hw_egress.dial import is_own_address
-from hw_probes import netns
+from hw_probes import internet, netns
 from hw_spec.egress import EgressPolicy
 from hw_spec.hashing import canonical_digest
 from hw_supervisor import linux
@@ -148,6 +149,20 @@ def test_a_link_that_cannot_be_made_is_a_denial(world):
     assert run.exec(["true"], network="proxy-only").status == "ok"
 
 
+def test_a_hub_whose_rules_have_changed_is_a_denial(world):
+    stack = world.start()
+    run = Run(stack.connect(), "o")
+    assert run.exec(["true"], network="proxy-only").status == "ok"
+    assert inside(hub := hub_of(stack), "nft add rule inet humanwork forward accept").returncode == 0
+    denied = run.exec(["echo", "ran"], network="proxy-only")
+    assert (denied.status, denied.reason, denied.stdout) == ("denied", "proxy_only_unavailable", "")
+    assert (denied.effective_network, denied.proxy, denied.cleanup.complete) == (None, None, True)
+    assert "rules in the hub have been changed" in denied.message
+    assert "hw" not in inside(hub, "ip -br link").stdout
+    assert inside(hub, "nft flush chain inet humanwork forward").returncode == 0
+    assert run.exec(["true"], network="proxy-only").status == "ok"
+
+
 def test_the_proxy_is_unprivileged_its_death_is_no_success_and_it_comes_back(world, waiting, processes_with):
     stack = world.start()
     pid, finish = waiting(client := stack.connect())
@@ -206,6 +221,29 @@ def test_the_kernel_tells_which_addresses_are_the_hosts_own(world):
     """A route lookup sends nothing."""
     addresses = (netns.OUTSIDE, netns.OUTSIDE6, "192.0.2.11", "2001:db8::11")
     assert [is_own_address(ip_address(address)) for address in addresses] == [True, True, False, False]
+
+
+def test_an_address_of_the_hosts_own_is_refused_though_no_range_forbids_it(world):
+    """3ffe::/16 is in the global range, but is assigned to nobody. Here it is on this namespace's loopback."""
+    own, requests = "3ffe::10", []
+
+    class Decoy(internet.QuietHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.answer(200, b"")
+
+    class Server6(internet.Server):
+        address_family = socket.AF_INET6
+
+    def fetch(more=""):
+        client = world.start(egress=f'hosts = ["{own}"]\nports = [81]\n{more}').connect()
+        (answer,), result = exchange(Run(client, "o"), get(f"[{own}]:81"))
+        return answer[9:12], refusals(result), len(requests)
+
+    subprocess.run(["ip", "address", "add", f"{own}/128", "dev", "lo", "nodad"], check=True)
+    with internet.serving(Server6((own, 81), Decoy)):
+        assert fetch() == (b"403", {(own, "own_address")}, 0)
+        assert fetch(f'allowRanges = ["{own}/128"]\n') == (b"200", set(), 1)
 
 
 def test_the_report_is_bounded(online):
