@@ -25,6 +25,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is blocked by {{ $labels.name }}."
 
+      # Each run that closes may make the worker ready for a moment, so SandboxBlocked can miss this.
+      - alert: SandboxDiskFull
+        expr: max_over_time(hw_blocker{name="disk_full"}[10m]) == 1
+        labels: {severity: page}
+        annotations:
+          summary: "The disk of {{ $labels.instance }} is full, or was in the last 10 minutes."
+
       - alert: SandboxNotGo
         expr: hw_cutover_go == 0 and on (job, instance) hw_ready == 1
         for: 1h
@@ -49,7 +56,7 @@ groups:
       - alert: SandboxHostFailures
         expr: |
           sum by (job, instance) (rate(hw_operations_total{
-            reason=~"launch_failed|seccomp_failed|landlock_failed|sandbox_died|proxy_died|host_disk_full|internal_error"
+            reason=~"launch_failed|seccomp_failed|landlock_failed|sandbox_died|proxy_died|host_disk_full|host_out_of_memory|internal_error"
           }[10m])) / sum by (job, instance) (rate(hw_operations_total[10m])) > 0.01
         for: 5m
         labels: {severity: page}
@@ -61,6 +68,12 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "Runs are losing their files."
+
+      - alert: SandboxStoreDamaged
+        expr: increase(hw_operations_total{reason="run_store_damaged"}[15m]) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "A stored file on {{ $labels.instance }} is missing, or no longer has its hash."
 
       - alert: SandboxOverloaded
         expr: rate(hw_refusals_total{code="429"}[5m]) > 0.1

@@ -15,7 +15,8 @@ from hw_spec.service import METRICS_ROUTE
 OK, DIED = 'hw_operations_total{status="ok"}', 'hw_operations_total{status="error",reason="sandbox_died"}'
 EXITED = 'hw_operations_total{status="error",reason="exit_nonzero"}'
 LOST = 'hw_operations_total{status="denied",reason="run_store_lost"}'
-BLOCKER = 'hw_blocker{name="bwrap_missing"}'
+DAMAGED = 'hw_operations_total{status="denied",reason="run_store_damaged"}'
+BLOCKER, FULL = 'hw_blocker{name="bwrap_missing"}', 'hw_blocker{name="disk_full"}'
 
 
 def queue(quick):
@@ -28,6 +29,11 @@ CASES = {
     "SandboxWorkerDown": [{"up": "1x80 0x9"}, {"up": "1x88 0x1"}],
     "SandboxNoWorkerReady": [{"hw_ready": "1x80 0x9"}, {"hw_ready": "0x80 1x9"}],
     "SandboxBlocked": [{BLOCKER: "1x90", "hw_ready": "0x90"}, {BLOCKER: "1x90", "hw_ready": "1x90"}],
+    "SandboxDiskFull": [
+        {FULL: "stale " * 84 + "1 stale 1 stale stale stale stale"},
+        {FULL: "1x70 stale"},
+        {BLOCKER: "1x90"},
+    ],
     "SandboxNotGo": [{"hw_cutover_go": "0x90", "hw_ready": "1x90"}, {"hw_cutover_go": "1x90", "hw_ready": "1x90"}],
     "SandboxCleanupStuck": [{"hw_cleanups_pending": "0x80 1x9"}, {"hw_cleanups_pending": "0x87 1x2"}],
     "SandboxCleanupsFailing": [
@@ -40,6 +46,7 @@ CASES = {
         {OK: "0+1x90", EXITED: "0+100x90"},
     ],
     "SandboxRunsLost": [{LOST: "0x80 30x9"}, {LOST: "30x80 33x9"}],
+    "SandboxStoreDamaged": [{DAMAGED: "0x85 1x4"}, {DAMAGED: "1x90"}, {LOST: "0x85 1x4"}],
     "SandboxOverloaded": [
         {'hw_refusals_total{code="429"}': "0+60x90"},
         {'hw_refusals_total{code="429"}': "0x87 900x2"},
@@ -106,13 +113,15 @@ def test_every_series_that_the_rules_and_the_manual_name_is_served(tool, deploy,
     expressions = " ".join(rule["expr"] for rule in group["rules"])
     selectors = re.findall(r"\b((?:hw|process)_\w+)(?:\{([^}]*)\})?", expressions)
     assert len(selectors) >= len(CASES)
+    manual = set(re.findall(r"`(\w+)[`{]", (deploy.parents[1] / "docs/operations.md").read_text()))
+    # A blocker has a series only while it stands, so its name is looked up in the manual.
+    closed_lists = {("hw_operations_total", "reason"): set(Reason), ("hw_blocker", "name"): manual}
     for name, matchers in selectors:
         assert name in served
         for label, values in re.findall(r'(?!job)\b(\w+)=~?"([^"]*)"', matchers):
             known = {sample.labels.get(label) for sample in samples if sample.name == name}
-            assert set(values.split("|")) <= (set(Reason) if label == "reason" else known), name
+            assert set(values.split("|")) <= closed_lists.get((name, label), known), name
 
-    manual = set(re.findall(r"`(\w+)[`{]", (deploy.parents[1] / "docs/operations.md").read_text()))
     families = set(re.findall(r"^# TYPE (hw_\w+)(?<!_created) ", text, re.MULTILINE))
     assert {name for name in manual if name.startswith("hw_")} == families
     assert {name for name in manual if name.startswith("Sandbox")} == set(CASES)

@@ -1,5 +1,6 @@
 """Which workers the shipped haproxy.cfg accepts, and TLS on both of its sides."""
 
+import contextlib
 import json
 import os
 import ssl
@@ -41,6 +42,45 @@ def test_only_production_with_go_is_accepted_unless_another_mode_is_named(balanc
                 assert balancer.checks()["worker-1"] == ("UP" if choice == accepted_by else "DOWN"), choice
     finally:
         subprocess.run(["ip", "address", "delete", "192.0.2.11/32", "dev", "lo"], check=True)
+
+
+def test_a_worker_with_a_full_disk_gets_no_new_run_and_still_gets_the_closes_of_its_own(balance, eventually):
+    """Stand-ins give the answers, and each names itself in them."""
+    first, second, full = "192.0.2.11", "192.0.2.12", set()
+
+    class StandIn(internet.QuietHandler):
+        def do_GET(self):
+            blockers = ["disk_full"] if self.server.server_address[0] in full else []
+            health = Health(
+                ready=not blockers, mode="production", cutover="NO_GO" if blockers else "GO", blockers=blockers
+            )
+            self.answer(503 if blockers else 200, health.to_json())
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.answer(200, json.dumps(self.server.server_address[0]).encode(), Content_Type="application/json")
+
+    def worker_of(run_id, op):
+        return balancer.send(OPS_ROUTE, {"orgId": "acme", "runId": run_id, "op": op}).json
+
+    with contextlib.ExitStack() as stack:
+        for address in (first, second):
+            subprocess.run(["ip", "address", "replace", f"{address}/32", "dev", "lo"], check=True)
+            stack.callback(subprocess.run, ["ip", "address", "delete", f"{address}/32", "dev", "lo"], check=True)
+            stack.enter_context(internet.serving(internet.Server((address, 8787), StandIn)))
+        balancer = balance(HW_WAIT_SECONDS="0")
+        eventually(lambda: list(balancer.checks().values()) == ["UP", "UP", "DOWN"])
+        homes = {f"old-{n}": worker_of(f"old-{n}", "artifact_write") for n in range(16)}
+        assert set(homes.values()) == {first, second}
+
+        full.add(first)
+        eventually(lambda: balancer.checks()["worker-1"] == "DOWN")
+        assert {worker_of(f"new-{n}", "artifact_write") for n in range(16)} == {second}
+        assert {run_id: worker_of(run_id, "run_close") for run_id in homes} == homes
+
+        full.add(second)
+        eventually(lambda: balancer.checks()["worker-2"] == "DOWN")
+        assert {run_id: worker_of(run_id, "run_close") for run_id in homes} == homes
 
 
 def test_tls_runs_from_the_api_to_the_worker_and_a_strange_certificate_is_refused(
