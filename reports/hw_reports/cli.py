@@ -109,14 +109,19 @@ def check(
 
 @app.command
 def cosign(
-    *, signer: str, key: Path, file: Path | None = None, adr: Path | None = None, amendment: bool = False
+    *,
+    signer: str,
+    key: Path,
+    file: Annotated[Path | None, Parameter(show_default="adr-022.cosign")] = None,
+    adr: Path | None = None,
+    amendment: bool = False,
 ) -> int:
     """Add your signature over ADR-022, or its amendment, to a cosign file. Read the document first: this approves it.
 
     Args:
         signer: Your name, as the document lists it.
         key: Your OpenSSH private key, or its public half if ssh-agent holds it.
-        file: The cosign file, which is made if it is not there. By default adr-022.cosign, or adr-022a.cosign.
+        file: The cosign file, which is made if it is not there. With --amendment, by default adr-022a.cosign.
         adr: The document. By default the one that ships with this release.
         amendment: Sign the amendment, ADR-022a, which has a cosign file of its own.
     """
