@@ -19,7 +19,7 @@ import nox
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = [
-    *("guest", "lint", "workflow", "native", "tests", "typescript", "battery"),
+    *("guest", "lint", "workflow", "native", "tests", "compat", "typescript", "battery"),
     *("packaging", "other_user", "lab", "knockout", "report"),
 ]
 
@@ -94,6 +94,19 @@ def native(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """pytest, as the current user, but for the battery. Arguments after -- go to pytest."""
     session.run("pytest", "-q", "-n", "3", "-m", "not battery", *session.posargs)
+
+
+@nox.session
+def compat(session: nox.Session) -> None:
+    """Holds today's code to what the released build offered and stored. Arguments after -- go to pytest."""
+    # The first run compiles the released native programs, which can take a slow machine minutes.
+    session.run("pytest", "-q", "-n", "2", "--timeout=600", "compat/tests", *session.posargs)
+
+
+@nox.session
+def compat_samples(session: nox.Session) -> None:
+    """Makes the released build write compat/samples again."""
+    session.run(sys.executable, "-m", "baseline", env={"PYTHONPATH": str(ROOT / "compat")})
 
 
 @nox.session
@@ -319,7 +332,7 @@ def _copy_tests(folder: Path) -> None:
     """The tests and what they read, without the packages that they test."""
     ignore = shutil.ignore_patterns("__pycache__")
     for pattern in ("*/tests", "probes/knockout", "docs", "supervisor/deploy", "evidence-fixtures"):
-        for source in ROOT.glob(pattern):
+        for source in set(ROOT.glob(pattern)) - {ROOT / "compat/tests"}:  # those need the checkout
             shutil.copytree(source, folder / source.relative_to(ROOT), ignore=ignore)
     for name in ("conftest.py", "pyproject.toml"):
         shutil.copy(ROOT / name, folder)

@@ -18,8 +18,9 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0 # compat runs the released commit
       - uses: mamba-org/setup-micromamba@v2
-      - run: ./dev test -s lint workflow native tests typescript packaging other_user
+      - run: ./dev test -s lint workflow native tests compat typescript packaging other_user
 
   # The battery on the runner and in the QEMU lab. Red when a probe escapes.
   reports:
