@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from hw_probes.decoys import SECRET_VARIABLE
-from hw_supervisor import binaries, linux, plan
-from hw_supervisor.gate import Gate
+from hw_supervisor import linux
+from hw_supervisor.host import binaries
 from hw_supervisor.network import firewall
+from hw_supervisor.policy import profile, shell_call
 from hw_supervisor.resources import cgroups, quotas, watched
+from hw_supervisor.sandbox.gate import Gate
 
 _SOURCES = Path(__file__).parents[2] / "supervisor" / "native"
 
@@ -28,9 +30,9 @@ def _patch(owner: object, name: str, value: object) -> None:
 
 def _edit_arguments(*edits: tuple[str, str]) -> None:
     """The check at the gate goes too, because it would refuse most of these sandboxes."""
-    original = plan.shape
+    original = profile.build
 
-    def shape(*arguments: Any) -> plan.Shape:
+    def build(*arguments: Any) -> profile.Profile:
         made = original(*arguments)
         line = " ".join(made.arguments)
         for old, new in edits:
@@ -38,7 +40,7 @@ def _edit_arguments(*edits: tuple[str, str]) -> None:
             line = line.replace(old, new)
         return replace(made, arguments=tuple(line.split()))
 
-    _patch(plan, "shape", shape)
+    _patch(profile, "build", build)
     _patch(Gate, "verify", lambda *_: None)
 
 
@@ -77,7 +79,7 @@ def _pid_namespace(scratch: Path) -> None:
         ("exec.zig", "_ = linux.kill(-1, linux.SIG.KILL);", "if (true) return status;"),
     )
     _edit_arguments(("--unshare-pid", ""), ("--as-pid-1", ""))
-    _patch(watched.WatchedCompute, "check", lambda *_: None)  # it would add up the whole host's memory
+    _patch(watched.WatchedProcesses, "check", lambda *_: None)  # it would add up the whole host's memory
 
 
 def _user_namespace(scratch: Path) -> None:
@@ -109,9 +111,11 @@ def _mount_namespace(scratch: Path) -> None:
 
 
 def _environment_scrub(_: Path) -> None:
-    original = plan._environment
+    original = shell_call._environment
     _patch(
-        plan, "_environment", lambda *arguments: {SECRET_VARIABLE: os.environ[SECRET_VARIABLE]} | original(*arguments)
+        shell_call,
+        "_environment",
+        lambda *arguments: {SECRET_VARIABLE: os.environ[SECRET_VARIABLE]} | original(*arguments),
     )
 
 
@@ -149,7 +153,7 @@ NO_WALL = "nothing"
 #: These can be taken away on any host, as root.
 WALLS: dict[str, Removal] = {
     NO_WALL: lambda _: None,
-    "seccomp": _without(f"--seccomp {plan.SECCOMP_FD}"),
+    "seccomp": _without(f"--seccomp {profile.SECCOMP_FD}"),
     "Landlock": _landlock,
     "user namespace": _user_namespace,
     "mount namespace": _mount_namespace,

@@ -1,1 +1,1 @@
-"""The privileged daemon. `operation.py` is the place to start reading."""
+"""The privileged daemon. Start reading at `operation/perform.py`; docs/architecture.md has a map of the folders."""

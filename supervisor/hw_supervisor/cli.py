@@ -18,11 +18,13 @@ from hw_spec.errors import InputError, refuse
 from hw_spec.logs import start_logging
 from hw_spec.result import Mode
 from hw_spec.text import inert
-from hw_supervisor import daemon, manifests, signing, status
-from hw_supervisor.endings import Refusal
-from hw_supervisor.host import doctor as checks
-from hw_supervisor.record import Record
-from hw_supervisor.supervisor import Supervisor
+from hw_supervisor import manifests
+from hw_supervisor.daemon import doctor as checks
+from hw_supervisor.daemon import server, status
+from hw_supervisor.daemon.supervisor import Supervisor
+from hw_supervisor.host import signing
+from hw_supervisor.operation.values import Request, SignedResult
+from hw_supervisor.policy.endings import Refusal
 
 app = App(name="hw-supervisor", version=hw_spec.__version__, default_parameter=Parameter(negative=()))
 
@@ -47,7 +49,7 @@ def serve(*, config: Path = DEFAULT_CONFIG, stop_with_stdin: Annotated[bool, Par
         config: The configuration file. HUMANWORK_SANDBOX_ROOT overrides its sandbox root.
     """
     start_logging("hw-supervisor")
-    daemon.serve(_load(config), stop_with_stdin)
+    server.serve(_load(config), stop_with_stdin)
     return 0
 
 
@@ -132,13 +134,13 @@ def smoke(*, run_json: bool = False, config: Path | None = None) -> int:
         if not config:
             root = os.environ.get("HUMANWORK_SANDBOX_ROOT") or stack.enter_context(tempfile.TemporaryDirectory())
             changes["root"] = os.path.abspath(root)
-        results: list[bytes] = []
+        results: list[SignedResult] = []
         with Supervisor(settings.model_copy(update=changes)) as supervisor:
             try:
-                supervisor.registry.submit(Record(dispatch, dispatch_hash), _Terminal(), results.append)
+                supervisor.registry.submit(Request(dispatch, dispatch_hash), _Terminal(), results.append)
             except Refusal as refusal:
                 raise refuse("", str(refusal), "stdin") from None
-    result = json.loads(results[0])
+    result = json.loads(b"".join(results[0].pieces()))
     print(json.dumps(result))
     return 0 if result["status"] == "ok" else 1
 

@@ -1,4 +1,4 @@
-//! The handlers that read, write and list files. The kernel resolves every path beneath
+//! The handlers that read, write and count files. The kernel resolves every path beneath
 //! the given folder, so no spelling of a path leads out of it.
 
 const std = @import("std");
@@ -7,7 +7,7 @@ const sys = @import("sys.zig");
 const linux = sys.linux;
 const Report = protocol.Report;
 
-pub fn read(arena: std.mem.Allocator, folder: i32, request: protocol.Read) !Report {
+pub fn read(folder: i32, request: protocol.Read, sink: i32) !Report {
     const fd = sys.openBeneath(folder, request.path, .{ .NONBLOCK = true }, 0) catch
         return .failure(if (sys.errno == .NOENT or sys.errno == .NOTDIR) .artifact_not_found else .artifact_failed);
     defer sys.close(fd);
@@ -19,11 +19,16 @@ pub fn read(arena: std.mem.Allocator, folder: i32, request: protocol.Read) !Repo
     const rest = size -| request.offset;
     const length = @min(request.length orelse rest, rest);
     if (length > request.maxLength) return .{ .reason = .artifact_too_large, .payload = .{ .sizeBytes = size } };
-    const content = try arena.alloc(u8, length);
-    const got = try (std.fs.File{ .handle = fd }).preadAll(content, request.offset);
-    const encoder = std.base64.standard.Encoder;
-    const encoded = encoder.encode(try arena.alloc(u8, encoder.calcSize(got)), content[0..got]);
-    return .{ .payload = .{ .sizeBytes = size, .contentBase64 = encoded, .eof = got == rest } };
+    var sent: u64 = 0;
+    var buffer: [1 << 16]u8 = undefined;
+    while (sent < length) {
+        const wanted = @min(buffer.len, length - sent);
+        const got = sys.check(linux.pread(fd, &buffer, wanted, @intCast(request.offset + sent))) catch return .failure(.artifact_failed);
+        if (got == 0) break;
+        try sys.writeAll(sink, buffer[0..got]);
+        sent += got;
+    }
+    return .{ .payload = .{ .sizeBytes = size, .eof = sent == rest } };
 }
 
 pub fn write(arena: std.mem.Allocator, folder: i32, request: protocol.Write, source: i32) !Report {
@@ -39,20 +44,12 @@ pub fn write(arena: std.mem.Allocator, folder: i32, request: protocol.Write, sou
     }
 }
 
-pub fn list(arena: std.mem.Allocator, folder: i32, request: protocol.List) !Report {
-    var paths: std.ArrayList([]const u8) = .empty;
+pub fn count(arena: std.mem.Allocator, folder: i32) !Report {
+    var files: u64 = 0;
     var walker = try (std.fs.Dir{ .fd = folder }).walk(arena);
     defer walker.deinit();
-    while (try walker.next()) |entry| {
-        const wanted = std.mem.startsWith(u8, entry.path, request.prefix) and before({}, request.after, entry.path);
-        if (entry.kind == .file and wanted) try paths.append(arena, try arena.dupe(u8, entry.path));
-    }
-    std.mem.sortUnstable([]const u8, paths.items, {}, before);
-    return .{ .payload = .{ .paths = paths.items[0..@min(request.limit, paths.items.len)], .count = paths.items.len } };
-}
-
-fn before(_: void, first: []const u8, second: []const u8) bool {
-    return std.mem.lessThan(u8, first, second);
+    while (try walker.next()) |entry| files += @intFromBool(entry.kind == .file);
+    return .{ .payload = .{ .count = files } };
 }
 
 fn create(arena: std.mem.Allocator, folder: i32, path: []const u8) !i32 {
@@ -81,10 +78,14 @@ test "what is written is read back, whole or in part" {
     defer tmp.cleanup();
 
     try std.testing.expectEqual(5, (try writeText(arena, tmp.dir.fd, "a/b/c", "hello")).payload.?.sizeBytes);
-    const part = (try read(arena, tmp.dir.fd, .{ .path = "a/b/c", .offset = 1, .length = 3, .maxLength = 4 })).payload.?;
-    try std.testing.expectEqualStrings("ZWxs", part.contentBase64.?);
+    try std.testing.expectEqual(1, (try count(arena, try sys.openBeneath(tmp.dir.fd, ".", .{}, 0))).payload.?.count);
+    const pipe = try std.posix.pipe();
+    defer for (pipe) |fd| sys.close(fd);
+    const part = (try read(tmp.dir.fd, .{ .path = "a/b/c", .offset = 1, .length = 3, .maxLength = 4 }, pipe[1])).payload.?;
+    var buffer: [8]u8 = undefined;
+    try std.testing.expectEqualStrings("ell", try sys.read(pipe[0], &buffer));
     try std.testing.expect(!part.eof.?);
-    const whole = try read(arena, tmp.dir.fd, .{ .path = "a/b/c", .offset = 0, .length = null, .maxLength = 4 });
+    const whole = try read(tmp.dir.fd, .{ .path = "a/b/c", .offset = 0, .length = null, .maxLength = 4 }, pipe[1]);
     try std.testing.expectEqual(.artifact_too_large, whole.reason);
 }
 
@@ -100,7 +101,7 @@ test "no path leads out of the folder" {
     try jail.symLink("..", "up", .{});
 
     for ([_]protocol.Text{ "../canary", "up/canary" }) |path| {
-        const report = try read(arena, jail.fd, .{ .path = path, .offset = 0, .length = null, .maxLength = 99 });
+        const report = try read(jail.fd, .{ .path = path, .offset = 0, .length = null, .maxLength = 99 }, -1);
         try std.testing.expectEqual(.artifact_failed, report.reason);
     }
     for ([_]protocol.Text{ "../new", "up/new", "/new", "a/../../new" }) |path| {

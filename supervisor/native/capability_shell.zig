@@ -33,8 +33,8 @@ fn serve() !void {
     const bytes = try (std.fs.File{ .handle = control }).readToEndAlloc(arena, request_max_bytes);
     const report = switch (try protocol.parse(arena, bytes)) {
         .exec_argv => |request| try exec.run(arena, request),
-        .artifact_read => |request| try artifacts.read(arena, try folder("/workspace/input"), request),
-        .artifact_list => |request| try artifacts.list(arena, try folder("/workspace/input"), request),
+        .artifact_read => |request| try artifacts.read(try folder("/workspace/input"), request, 1),
+        .artifact_list => try artifacts.count(arena, try folder("/workspace/input")),
         .artifact_write => |request| try artifacts.write(arena, try folder("/workspace/output"), request, 0),
     };
     try sys.writeAll(control, try protocol.render(arena, report));

@@ -8,36 +8,30 @@ const linux = sys.linux;
 const Report = protocol.Report;
 const Text = protocol.Text;
 
-/// The child borrows our memory, and we sleep, until it has become the program or failed to. That spares a
-/// fork's copy. User code runs only in the memory that exec makes, so it cannot touch `refusal`.
-const Child = struct {
-    request: protocol.Exec,
-    program: Text,
-    argv: Pointers,
-    env: Pointers,
-    refusal: ?Report = null,
-
-    var stack: [64 << 10]u8 align(16) = @splat(0);
-
-    fn start(self: *Child) sys.Error!usize {
-        const flags = linux.CLONE.VM | linux.CLONE.VFORK | linux.SIG.CHLD;
-        return sys.check(linux.clone(main, @intFromPtr(&stack) + stack.len, flags, @intFromPtr(self), null, 0, null));
-    }
-
-    fn main(address: usize) callconv(.c) u8 {
-        const self: *Child = @ptrFromInt(address);
-        self.refusal = .failure(become(self.request, self.program, self.argv, self.env));
-        return 127;
-    }
-};
+/// Why the child could not become the program. It travels on a pipe that a successful exec closes.
+const Failure = struct { reason: protocol.Reason, errno: linux.E };
 
 pub fn run(arena: std.mem.Allocator, request: protocol.Exec) !Report {
     const program = try locate(arena, request.argv[0], request.search) orelse return .{ .reason = .executable_not_found };
     if (!listed(program, request.allowlist)) return .{ .reason = .executable_not_allowed };
     const argv = try terminated(arena, request.argv);
-    var child = Child{ .request = request, .program = program, .argv = argv, .env = try terminated(arena, request.env) };
-    const status = try outlive(child.start() catch return .failure(.exec_failed));
-    if (child.refusal) |refusal| return refusal;
+    const env = try terminated(arena, request.env);
+    const pipe = try std.posix.pipe2(.{ .CLOEXEC = true });
+    const child = sys.check(linux.fork()) catch return .failure(.exec_failed);
+    var failure: Failure = undefined;
+    if (child == 0) {
+        failure.reason = become(request, program, argv, env);
+        failure.errno = sys.errno;
+        sys.writeAll(pipe[1], std.mem.asBytes(&failure)) catch {};
+        linux.exit_group(127);
+    }
+    sys.close(pipe[1]);
+    const has_failed = (try sys.read(pipe[0], std.mem.asBytes(&failure))).len != 0;
+    const status = try outlive(child);
+    if (has_failed) {
+        sys.errno = failure.errno;
+        return .failure(failure.reason);
+    }
     return if (linux.W.IFEXITED(status)) .{ .exitCode = linux.W.EXITSTATUS(status) } else .{ .signal = linux.W.TERMSIG(status) };
 }
 
@@ -71,7 +65,7 @@ fn terminated(arena: std.mem.Allocator, texts: []const Text) !Pointers {
 fn become(request: protocol.Exec, program: Text, argv: Pointers, env: Pointers) protocol.Reason {
     _ = sys.check(linux.chdir(request.cwd)) catch return .cwd_not_found;
     confine(request, program) catch return .landlock_failed;
-    for (request.rlimits) |limit| lower(limit.resource, limit.value) catch return .exec_failed;
+    for (request.rlimits) |limit| sys.lowerLimit(limit.resource, limit.value) catch return .exec_failed;
     // In a group of its own, a program that signals "my group" reaches only what it started.
     _ = linux.syscall2(.setpgid, 0, 0);
     _ = sys.check(linux.execve(program, argv, env)) catch {};
@@ -101,13 +95,6 @@ fn allowExecuting(ruleset: landlock.Ruleset, path: Text) sys.Error!void {
 fn beneathAny(path: Text, folders: []const Text) bool {
     for (folders) |folder| if (std.mem.startsWith(u8, path, folder) and path[folder.len] == '/') return true;
     return false;
-}
-
-fn lower(resource: linux.rlimit_resource, value: u64) sys.Error!void {
-    var limit: linux.rlimit = undefined;
-    _ = try sys.check(linux.getrlimit(resource, &limit));
-    const lowest = @min(value, limit.max);
-    _ = try sys.check(linux.setrlimit(resource, &.{ .cur = lowest, .max = lowest }));
 }
 
 /// Reaps orphans until the program ends, then ends whatever it left running. The kernel would

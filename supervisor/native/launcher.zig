@@ -1,11 +1,16 @@
 //! Starts one program with no privilege, and stays to guard its whole process tree.
 //!
-//!     launcher --lifeline FD --dir FD [--cgroup FD] [--uid N] -- PROGRAM ARG...
+//!     launcher --lifeline FD --dir FD [--cgroup FD] [--uid N] [--gate FD] [--timeout MS] -- PROGRAM ARG...
 //!
 //! The program inherits the descriptors below the lifeline and an empty environment. When the
 //! lifeline closes, because the supervisor said stop or died, the launcher kills every
 //! descendant. It is their subreaper, so it reports on the lifeline only after the kernel has
 //! answered ECHILD: that report is the proof that the tree is gone.
+//!
+//! The launcher also keeps the deadline, so that a supervisor that is slow or stopped cannot
+//! lend a program more time. `--timeout` counts from the start. With `--gate`, the supervisor
+//! writes the timeout to the lifeline, as four little-endian bytes, and the launcher starts the
+//! clock and only then writes `G` to the gate. So no sandbox runs without a deadline.
 
 const std = @import("std");
 const sys = @import("sys.zig");
@@ -20,10 +25,12 @@ const Options = struct {
     dir: i32,
     cgroup: ?i32 = null,
     uid: ?i32 = null,
+    gate: ?i32 = null,
+    timeout_ms: ?i32 = null,
     program: usize,
 
     fn parse(argv: []const [*:0]const u8) ?Options {
-        const Flag = enum { @"--lifeline", @"--dir", @"--cgroup", @"--uid" };
+        const Flag = enum { @"--lifeline", @"--dir", @"--cgroup", @"--uid", @"--gate", @"--timeout" };
         var values = std.EnumMap(Flag, i32){};
         var i: usize = 1;
         while (i + 1 < argv.len) : (i += 2) {
@@ -33,6 +40,8 @@ const Options = struct {
                 .dir = values.get(.@"--dir") orelse return null,
                 .cgroup = values.get(.@"--cgroup"),
                 .uid = values.get(.@"--uid"),
+                .gate = values.get(.@"--gate"),
+                .timeout_ms = values.get(.@"--timeout"),
                 .program = i + 1,
             };
             const value = std.fmt.parseInt(i32, std.mem.span(argv[i + 1]), 10) catch return null;
@@ -45,7 +54,7 @@ const Options = struct {
 
 pub fn main() void {
     const options = Options.parse(std.os.argv) orelse
-        sys.usage("usage: launcher --lifeline FD --dir FD [--cgroup FD] [--uid N] -- PROGRAM ARG...\n");
+        sys.usage("usage: launcher --lifeline FD --dir FD [--cgroup FD] [--uid N] [--gate FD] [--timeout MS] -- PROGRAM ARG...\n");
     _ = linux.setsid(); // so that a terminal's signals reach the supervisor alone
     resetSignals();
     sys.prctl(.SET_CHILD_SUBREAPER, 1) catch sys.die(failed, "launcher: become", "a subreaper");
@@ -66,18 +75,55 @@ pub fn main() void {
     };
     sys.closeRange(0, options.lifeline - 1) catch {};
     var status: u32 = 0;
+    var deadline: ?Deadline = if (options.timeout_ms) |ms| .after(@intCast(ms)) else null;
     while (reap(child, &status)) {
+        const left_ms = if (deadline) |due| due.leftMs() else -1;
+        if (left_ms == 0) stopping = true;
         if (stopping) killChildren(children);
         var watched = [_]linux.pollfd{
             .{ .fd = exits, .events = linux.POLL.IN, .revents = 0 },
             .{ .fd = if (stopping) -1 else options.lifeline, .events = linux.POLL.IN, .revents = 0 },
         };
-        _ = linux.poll(&watched, watched.len, if (stopping) 5 else -1);
+        _ = linux.poll(&watched, watched.len, if (stopping) 5 else left_ms);
         var info: [128]u8 = undefined;
         if (watched[0].revents != 0) _ = linux.read(exits, &info, info.len);
-        if (watched[1].revents != 0) stopping = true;
+        if (watched[1].revents != 0) {
+            const opened = if (deadline == null) openGate(options) else null;
+            if (opened == null) stopping = true else deadline = opened;
+        }
     }
-    report(options.lifeline, status);
+    // The clock is read after the last process is gone, so a launcher that was itself late errs towards a timeout.
+    report(options.lifeline, status, if (deadline) |due| due.leftMs() == 0 else false);
+}
+
+const Deadline = struct {
+    at_ns: i64,
+
+    fn after(ms: u32) Deadline {
+        return .{ .at_ns = now() + @as(i64, ms) * std.time.ns_per_ms };
+    }
+
+    /// Rounded up, so it is 0 only once the deadline has passed.
+    fn leftMs(self: Deadline) i32 {
+        const left = @divFloor(self.at_ns - now() + std.time.ns_per_ms - 1, std.time.ns_per_ms);
+        return @intCast(std.math.clamp(left, 0, std.math.maxInt(i32)));
+    }
+
+    fn now() i64 {
+        var time: linux.timespec = undefined;
+        _ = linux.clock_gettime(.MONOTONIC, &time);
+        return time.sec * std.time.ns_per_s + time.nsec;
+    }
+};
+
+/// Null if the lifeline has closed, or holds anything but a timeout.
+fn openGate(options: Options) ?Deadline {
+    var timeout: [4]u8 = undefined;
+    const got = sys.read(options.lifeline, &timeout) catch return null;
+    if (got.len != timeout.len) return null;
+    const deadline = Deadline.after(std.mem.readInt(u32, &timeout, .little));
+    _ = sys.check(linux.sendto(options.gate orelse return null, "G", 1, linux.MSG.NOSIGNAL, null, 0)) catch return null;
+    return deadline;
 }
 
 /// An ignored signal stays ignored across exec. Python ignores two, and posix_spawn two more.
@@ -157,18 +203,24 @@ fn killChildren(list: i32) void {
     }
 }
 
-fn report(lifeline: i32, status: u32) void {
+fn report(lifeline: i32, status: u32, timed_out: bool) void {
     var used: linux.rusage = undefined;
     _ = linux.getrusage(linux.rusage.CHILDREN, &used);
     const cpu_us = (used.utime.sec + used.stime.sec) * std.time.us_per_s + used.utime.usec + used.stime.usec;
     var buffer: [96]u8 = undefined;
-    const line = std.fmt.bufPrint(&buffer, "{d} {d} {d}\n", .{ status, cpu_us, used.maxrss }) catch unreachable;
+    const line = std.fmt.bufPrint(&buffer, "{d} {d} {d} {d}\n", .{ status, cpu_us, used.maxrss, @intFromBool(timed_out) }) catch unreachable;
     sys.writeAll(lifeline, line) catch {};
 }
 
 test "options are parsed up to the program" {
     const options = Options.parse(&.{ "launcher", "--lifeline", "5", "--dir", "6", "--uid", "1900000001", "--", "p", "--uid" }).?;
     try std.testing.expectEqual(Options{ .lifeline = 5, .dir = 6, .uid = 1900000001, .program = 8 }, options);
+}
+
+test "a deadline has time left until it has passed" {
+    try std.testing.expect(Deadline.after(60_000).leftMs() > 0);
+    try std.testing.expectEqual(0, Deadline.after(0).leftMs());
+    try std.testing.expectEqual(0, (Deadline{ .at_ns = 0 }).leftMs());
 }
 
 test "uid 0, uid -1, an unknown flag and a missing program are refused" {

@@ -18,13 +18,14 @@ pub const Exec = struct {
     rlimits: []const struct { resource: std.os.linux.rlimit_resource, value: u64 },
 };
 
+/// The content leaves on stdout, so that the report stays small.
 pub const Read = struct { path: Text, offset: u64, length: ?u64, maxLength: u64 };
 
 /// The content arrives on stdin.
 pub const Write = struct { path: Text };
 
-/// The first `limit` paths, in byte order, that begin with `prefix` and come after `after`.
-pub const List = struct { prefix: Text, after: Text, limit: u32 };
+/// Counts the files in the input. The supervisor chose them, so it knows their names.
+pub const List = struct {};
 
 /// One key, which names the handler.
 pub const Request = union(enum) { exec_argv: Exec, artifact_read: Read, artifact_write: Write, artifact_list: List };
@@ -48,10 +49,7 @@ pub const Report = struct {
     errno: ?[]const u8 = null,
     payload: ?struct {
         sizeBytes: ?u64 = null,
-        contentBase64: ?[]const u8 = null,
         eof: ?bool = null,
-        paths: ?[]const []const u8 = null,
-        /// How many paths there are without the limit.
         count: ?u64 = null,
     } = null,
 
@@ -70,7 +68,7 @@ pub fn parse(arena: std.mem.Allocator, bytes: []const u8) !Request {
                 for (list) |text| try refuseNul(text);
             }
         },
-        .artifact_list => |list| for ([_]Text{ list.prefix, list.after }) |text| try refuseNul(text),
+        .artifact_list => {},
         inline else => |artifact| try refuseNul(artifact.path),
     }
     return request;

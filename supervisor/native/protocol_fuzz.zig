@@ -145,7 +145,7 @@ fn round(fuzzer: Fuzzer) !usize {
 
     // Whatever is accepted after damage is safe, is JSON, and means what that JSON says.
     var accepted: usize = 0;
-    for (0..8) |_| {
+    for (0..12) |_| {
         bytes = whole;
         for (0..1 + fuzzer.random.uintLessThan(usize, 3)) |_| bytes = try fuzzer.damage(bytes);
         const parsed = try parseWithinBounds(arena, bytes) orelse continue;

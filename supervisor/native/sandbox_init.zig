@@ -3,8 +3,12 @@
 //!     sandbox-init [--list|--read|--run|--device|--write|--show PATH]... -- PROGRAM ARG...
 //!
 //! It applies Landlock, says `ready` on descriptor 3 with a descriptor for each `--show` path,
-//! and executes PROGRAM only after it reads the byte `G`. End-of-file means that the supervisor
-//! is gone. bwrap's own gates take end-of-file for consent, so they cannot do this job.
+//! and executes PROGRAM only after it reads the byte `G` on descriptor 4, the gate. End-of-file
+//! means that the supervisor is gone. bwrap's own gates take end-of-file for consent, so they
+//! cannot do this job.
+//!
+//! Before `G`, the byte `P` and four little-endian bytes set RLIMIT_NPROC, and are answered with
+//! `P`. The supervisor may not set a limit of another uid's process itself.
 
 const std = @import("std");
 const landlock = @import("landlock.zig");
@@ -14,6 +18,7 @@ const linux = sys.linux;
 pub const std_options = sys.options;
 
 const control = 3;
+const gate = 4;
 const landlock_failed = 121;
 const failed = 125;
 const synopsis = "usage: sandbox-init [--list|--read|--run|--device|--write|--show PATH]... -- PROGRAM ARG...\n";
@@ -33,7 +38,7 @@ const Shown = extern struct {
 
 pub fn main() void {
     const argv = std.os.argv;
-    sys.closeRange(control + 1, std.math.maxInt(i32)) catch sys.die(failed, "sandbox-init: close", "descriptors");
+    sys.closeRange(gate + 1, std.math.maxInt(i32)) catch sys.die(failed, "sandbox-init: close", "descriptors");
     const abi = landlock.abi() catch sys.die(landlock_failed, "sandbox-init: ask for", "the Landlock ABI");
     const ruleset = if (abi == 0) null else landlock.Ruleset.init(abi, landlock.everything) catch
         sys.die(landlock_failed, "sandbox-init: create", "the Landlock ruleset");
@@ -57,7 +62,8 @@ pub fn main() void {
     if (ruleset) |rules| rules.enforce() catch sys.die(landlock_failed, "sandbox-init: enforce", "the Landlock ruleset");
 
     sayReady(abi, &shown) catch sys.die(failed, "sandbox-init: say", "ready");
-    if (!released(control)) linux.exit_group(failed);
+    if (!(opens(gate) catch false)) linux.exit_group(failed);
+    sys.close(gate);
     _ = sys.check(linux.execve(argv[i + 1], sys.argvFrom(i + 1), &sys.empty_environment)) catch {};
     sys.die(failed, "sandbox-init: execute", std.mem.span(argv[i + 1]));
 }
@@ -83,9 +89,14 @@ fn sayReady(abi: usize, shown: *const Shown) sys.Error!void {
     _ = try sys.check(linux.sendmsg(control, &message, linux.MSG.NOSIGNAL));
 }
 
-fn released(fd: i32) bool {
-    var byte: [1]u8 = undefined;
-    return std.mem.eql(u8, sys.read(fd, &byte) catch return false, "G");
+fn opens(fd: i32) sys.Error!bool {
+    var buffer: [5]u8 = undefined;
+    while (true) {
+        const order = try sys.read(fd, &buffer);
+        if (order.len != buffer.len or order[0] != 'P') return std.mem.eql(u8, order, "G");
+        try sys.lowerLimit(.NPROC, std.mem.readInt(u32, buffer[1..], .little));
+        try sys.writeAll(fd, "P");
+    }
 }
 
 test "only the byte G opens the gate, and end-of-file does not" {
@@ -94,7 +105,7 @@ test "only the byte G opens the gate, and end-of-file does not" {
         defer sys.close(pipe[0]);
         try sys.writeAll(pipe[1], case[0]);
         sys.close(pipe[1]);
-        try std.testing.expectEqual(case[1], released(pipe[0]));
+        try std.testing.expectEqual(case[1], try opens(pipe[0]));
     }
 }
 

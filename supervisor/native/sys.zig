@@ -53,6 +53,14 @@ pub fn prctl(option: linux.PR, first: usize) Error!void {
     _ = try check(linux.prctl(@intFromEnum(option), first, 0, 0, 0));
 }
 
+/// Sets the soft and the hard limit to `value`, or to the hard limit if that is lower already.
+pub fn lowerLimit(resource: linux.rlimit_resource, value: u64) Error!void {
+    var limit: linux.rlimit = undefined;
+    _ = try check(linux.getrlimit(resource, &limit));
+    const lowest = @min(value, limit.max);
+    _ = try check(linux.setrlimit(resource, &.{ .cur = lowest, .max = lowest }));
+}
+
 /// Opens `path` without ever leaving `dir`, and without following any symbolic link.
 pub fn openBeneath(dir: i32, path: [*:0]const u8, flags: linux.O, mode: u64) Error!i32 {
     const no_xdev = 0x01;

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from hw_spec.dispatch import HANDLER_ARGS, Dispatch
 from hw_spec.manifest import LoadedManifest
 from hw_supervisor import manifests
-from hw_supervisor.admit import Admitter
-from hw_supervisor.endings import Ending
+from hw_supervisor.operation.admit import judge
+from hw_supervisor.operation.kinds import KINDS
+from hw_supervisor.policy.endings import Ending
 
 EXTRA = b"""
 [operations.typo]
@@ -20,13 +21,12 @@ workspace = "read"
 networks = ["off"]
 """
 MANIFEST = LoadedManifest.parse(manifests.shipped("development") + EXTRA, "").manifest
-ADMITTER = Admitter(MANIFEST)
 PROGRAMS = MANIFEST.runtimes["toolbox"].programs
 
 
 def admitted(**fields):
     base = {"schemaVersion": 1, "orgId": "a", "runId": "r", "opId": "o", "op": "exec_argv", "args": {"argv": ["true"]}}
-    return ADMITTER.admit(Dispatch.from_wire(base | fields)).terms
+    return judge(Dispatch.from_wire(base | fields), MANIFEST)[1]
 
 
 @pytest.mark.parametrize(
@@ -60,6 +60,7 @@ def test_denials(fields, reason, advice):
 def test_every_shipped_operation_has_a_handler(mode):
     operations = LoadedManifest.parse(manifests.shipped(mode), "").manifest.operations
     assert {entry.handler for entry in operations.values()} == HANDLER_ARGS.keys()
+    assert {name: row.model for name, row in KINDS.items()} == HANDLER_ARGS
 
 
 def test_an_artifact_operation_may_execute_nothing():

@@ -9,10 +9,9 @@ import pytest
 from hw_probes import trial_adr
 from hw_spec import cosign
 from hw_spec.config import SupervisorConfig
-from hw_supervisor import binaries
-from hw_supervisor.endings import Ending
-from hw_supervisor.host import approval
-from hw_supervisor.supervisor import Supervisor
+from hw_supervisor.daemon.supervisor import Supervisor
+from hw_supervisor.host import approval, binaries
+from hw_supervisor.policy.endings import Ending
 
 
 @pytest.fixture
@@ -38,20 +37,20 @@ def test_health_and_doctor_notice_a_change_without_a_restart(own_stack, settings
 
 
 def test_ssh_keygen_runs_again_only_when_a_key_could_have_expired(settings, monkeypatch):
-    watcher, runs, run = approval.Approval(SupervisorConfig(**settings)), [], subprocess.run
+    watcher, runs, run = approval.Approval.of_adr(SupervisorConfig(**settings)), [], subprocess.run
     monkeypatch.setattr(subprocess, "run", lambda argv, **options: runs.append(argv) or run(argv, **options))
-    assert ([watcher.look().problem for _ in range(5)], len(runs)) == ([None] * 5, 3)
+    assert ([watcher.check().finding.problem for _ in range(5)], len(runs)) == ([None] * 5, 3)
     monkeypatch.setattr(approval.time, "monotonic", lambda: 1e12)
-    assert (watcher.look().problem, len(runs)) == (None, 6)
+    assert (watcher.check().finding.problem, len(runs)) == (None, 6)
 
 
 def test_go_does_not_survive_an_error(settings, monkeypatch):
-    watcher = approval.Approval(SupervisorConfig(**settings))
-    assert (watcher.look().problem, bool(watcher.adr_hash)) == (None, True)
+    watcher = approval.Approval.of_adr(SupervisorConfig(**settings))
+    assert (watcher.check().finding.problem, bool(watcher.check().hash)) == (None, True)
     with monkeypatch.context() as broken:
         broken.setattr(cosign.Papers, "read", lambda places: 1 / 0)
-        assert ("ZeroDivisionError" in watcher.look().problem, watcher.adr_hash) == (True, None)
-    assert watcher.look().problem is None
+        assert ("ZeroDivisionError" in watcher.check().finding.problem, watcher.check().hash) == (True, None)
+    assert watcher.check().finding.problem is None
 
 
 def test_a_check_that_raises_blocks_the_host_and_hides_no_withdrawal(settings, open_folder, monkeypatch, eventually):
@@ -64,5 +63,5 @@ def test_a_check_that_raises_blocks_the_host_and_hides_no_withdrawal(settings, o
             eventually(lambda: {"host_check_failed", cosign.BLOCKER} <= set(supervisor.health().blockers), seconds=20)
             assert not supervisor.health().ready
             with pytest.raises(Ending, match="host_check_failed: FileNotFoundError"):
-                supervisor.readiness.require()
+                supervisor.parts.readiness.require(supervisor.parts.current.catalog.manifest)
         eventually(lambda: supervisor.health().ready)

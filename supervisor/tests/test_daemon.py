@@ -17,9 +17,9 @@ from hw_client.stack import StackError
 from hw_spec.config import SupervisorConfig
 from hw_spec.service import FRAME, Verb
 from hw_supervisor import linux
-from hw_supervisor.daemon import Door
-from hw_supervisor.requests import Requests
-from hw_supervisor.supervisor import Supervisor
+from hw_supervisor.daemon.requests import Requests
+from hw_supervisor.daemon.server import Acceptor
+from hw_supervisor.daemon.supervisor import Supervisor
 
 DISPATCH = {"schemaVersion": 1, "orgId": "o", "runId": "r", "opId": "p", "op": "exec_argv"}
 
@@ -69,7 +69,7 @@ def test_connections_past_the_limit_get_429_until_one_closes(open_folder, eventu
     with Supervisor(config) as supervisor, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(open_folder / "socket"))
         listener.listen()
-        Door(listener, Requests(supervisor), os.geteuid(), most=1)
+        Acceptor(listener, Requests(supervisor), os.geteuid(), most=1)
         with socket.socket(socket.AF_UNIX) as first:
             assert (ask(first), ask_once()) == (200, 429)
         eventually(lambda: ask_once() == 200)

@@ -9,7 +9,7 @@ import pytest
 
 from hw_spec.doctor import Hashes
 from hw_spec.hashing import digest
-from hw_supervisor.host.doctor import Examination, as_json
+from hw_supervisor.daemon.doctor import Examination, as_json
 
 
 def doctor(command, *options, **env):

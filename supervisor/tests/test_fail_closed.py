@@ -11,11 +11,11 @@ import pytest
 
 from hw_client.run import Run
 from hw_client.stack import DevelopmentStack
-from hw_supervisor import binaries, linux
-from hw_supervisor.endings import Ending
-from hw_supervisor.gate import Gate
-from hw_supervisor.host import kernel
-from hw_supervisor.launcher import Launcher
+from hw_supervisor import linux
+from hw_supervisor.host import binaries, kernel
+from hw_supervisor.linux.launcher import Launcher
+from hw_supervisor.policy.endings import Ending
+from hw_supervisor.sandbox.gate import Gate
 
 #: Stands where bwrap does. It passes the trial launch, then sabotages as a file beside it says.
 SABOTEUR = """#!/usr/bin/python3 -I
@@ -91,10 +91,10 @@ def test_the_gate_names_each_promise_that_the_kernel_does_not_confirm():
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         with open("/proc/self/ns/net") as ours, pytest.raises(Ending) as refusal:
-            Gate(process.pid, 0, -1, linux.landlock_abi(), ours.fileno(), -1, ()).verify(1_900_000_000)
+            Gate(process.pid, 0, -1, linux.landlock_abi(), ours.fileno(), -1, (), None).verify(1_900_000_000)
         process.communicate(b"\n")
     promises = "is pid 1 of its own namespace, has no capability, cannot gain privileges, runs under its own uid"
-    assert f"{promises}, is in no group, has its own network, has no route." in refusal.value.message
+    assert f"{promises}, is in no group, has its own network, has no route" in refusal.value.message
 
 
 def supervisor_after(prelude):
@@ -124,7 +124,7 @@ def test_a_kernel_without_landlock_is_said_so(own_stack, answer):
 
 
 def test_a_policy_that_does_not_compile_blocks_everything(own_stack):
-    prelude = "import hw_supervisor.syscall_policy as p; p.POLICY += (p.Row(p.DENY, '', 'no_such_call'),)"
+    prelude = "import hw_supervisor.policy.syscalls as p; p.POLICY += (p.Row(p.DENY, '', 'no_such_call'),)"
     client = own_stack(kind=supervisor_after(prelude)).connect()
     assert "seccomp_unavailable" in client.health().blockers
     assert Run(client, "o").exec(["true"]).reason == "host_not_ready"

@@ -8,9 +8,9 @@ import pytest
 
 from hw_spec.config import SupervisorConfig
 from hw_spec.limits import GIB
-from hw_supervisor import capacity
-from hw_supervisor.endings import Ending, cancelled
-from hw_supervisor.record import Control
+from hw_supervisor.operation.control import Control
+from hw_supervisor.policy.endings import Ending, cancelled
+from hw_supervisor.scheduling import capacity
 
 
 @pytest.fixture

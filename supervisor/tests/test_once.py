@@ -16,10 +16,12 @@ from hw_spec.dispatch import Dispatch, OperationKey
 from hw_spec.hashing import canonical_digest
 from hw_spec.limits import MIB
 from hw_spec.service import FRAME, Interim, ResultHead, Verb
-from hw_supervisor.line import Line
-from hw_supervisor.record import Control, Record
-from hw_supervisor.requests import Requests
-from hw_supervisor.supervisor import Supervisor
+from hw_supervisor.daemon.connection import Connection
+from hw_supervisor.daemon.requests import Requests
+from hw_supervisor.daemon.supervisor import Supervisor
+from hw_supervisor.operation.control import Control
+from hw_supervisor.operation.perform import perform
+from hw_supervisor.operation.values import Request
 
 RANDOM = {"argv": ["python3", "-c", "import os; print(os.urandom(8).hex())"]}
 
@@ -203,27 +205,27 @@ def flushed(monkeypatch):
 
 
 def test_a_claim_is_on_the_disk_before_the_files_of_its_operation_are(supervisor, flushed):
-    record = Record(*Dispatch.with_hash(request("touch", "f")), Control(grace_seconds=600))
-    assert json.loads(supervisor.perform(record))["status"] == "ok"
+    sent = Request(*Dispatch.with_hash(request("touch", "f")), Control(grace_seconds=600))
+    assert perform(supervisor.parts, supervisor.scheduler, sent).reason is None
     assert {"p", "ops", "r", "o"} <= set(flushed[: flushed.index("index.draft")])
 
 
 def test_a_bar_is_on_the_disk_before_it_is_promised_and_a_draining_worker_leaves_none(supervisor, flushed):
     key = OperationKey("o", "r", "p")
     assert not supervisor.registry.cancel(key, may_bar=False).barred
-    assert supervisor.parts.stores.outcomes.open(key) is None
+    assert supervisor.parts.stores.outcomes.find(key) is None
     assert supervisor.registry.cancel(key, may_bar=True).barred
     assert {"p", "ops", "r", "o"} <= set(flushed)
 
 
 def test_a_fault_after_the_answer_closes_the_line_and_sends_no_second_one(supervisor, monkeypatch):
-    monkeypatch.setattr(supervisor, "account_for", lambda _: 1 / 0)
+    monkeypatch.setattr(supervisor.scheduler.pool, "refill", lambda: 1 / 0)
     worker, peer = socket.socketpair()
     with worker, worker.makefile("rb") as answers:
         worker.sendall(FRAME.pack(Verb.DISPATCH, len(body := request("true"))) + body)
         worker.shutdown(socket.SHUT_WR)
         with peer:
-            Requests(supervisor).serve(Line(peer), is_worker=True)
+            Requests(supervisor).serve(Connection(peer), is_worker=True)
         code, length = FRAME.unpack(answers.read(FRAME.size))
         head = ResultHead.from_json(answers.read(length))
         assert (code, len(answers.read())) == (Interim.RESULT, head.size_bytes)

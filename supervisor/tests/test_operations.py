@@ -14,9 +14,30 @@ import pytest
 from hw_client.run import Run
 from hw_spec.hashing import canonical_digest
 from hw_spec.limits import MIB
-from hw_supervisor import binaries, linux, manifests
-from hw_supervisor.runtimes import ETC_FILES
-from hw_supervisor.seccomp import compile_filter
+from hw_supervisor import linux, manifests
+from hw_supervisor.host import binaries
+from hw_supervisor.policy.profile import ETC_FILES
+from hw_supervisor.sandbox.seccomp import compile_filter
+
+#: Describes, from inside a sandbox, all of /etc but what its arguments name, and the folders that lead to a copy.
+COPIED_INTO_ETC = """
+import hashlib, json, os, sys
+found = {}
+def look(folder):
+    for entry in os.scandir(folder):
+        if entry.path in sys.argv or entry.path.removeprefix("/etc/") in sys.argv:
+            continue
+        if entry.is_symlink():
+            found[entry.path] = "link:" + os.readlink(entry.path)
+        elif entry.is_dir():
+            found[entry.path] = "folder"
+            look(entry.path)
+        else:
+            found[entry.path] = "sha256:" + hashlib.sha256(open(entry.path, "rb").read()).hexdigest()
+look("/etc")
+found.pop("/etc/ssl", None)
+print(json.dumps(found))
+"""
 
 
 def sha256(data):
@@ -50,7 +71,9 @@ def test_the_profile_hash_is_of_the_arguments_that_bwrap_was_given(run, eventual
         (program,) = eventually(lambda: processes_with(mark))
         arguments = Path(f"/proc/{parent(parent(program))}/cmdline").read_text().split("\0")[1:-1]
         assert run.client.cancel(run.org_id, run.run_id, "op")
-    assert running.result().sandbox_profile_hash == canonical_digest({"bwrap": arguments, "etc": ETC_FILES})
+    seen = json.loads(run.exec(["python3", "-c", COPIED_INTO_ETC, *ETC_FILES, *arguments]).stdout)
+    described = {"bwrap": arguments, "etc": ETC_FILES, "copies": canonical_digest(seen)}
+    assert running.result().sandbox_profile_hash == canonical_digest(described)
     assert running.result().sandbox_profile_hash == run.exec(["true"]).sandbox_profile_hash
 
 

@@ -12,8 +12,8 @@ import pytest
 from hw_client import Run
 from hw_spec.config import SupervisorConfig
 from hw_supervisor import linux
-from hw_supervisor.hold import Holdings
-from hw_supervisor.supervisor import Supervisor
+from hw_supervisor.daemon.supervisor import Supervisor
+from hw_supervisor.runtimes.catalog import Catalog
 
 
 def waiting(stack):
@@ -33,6 +33,14 @@ def waiting(stack):
     for _ in ("launcher", "bwrap", "sandbox-init"):
         pids = [child for pid in pids for child in children(pid)]
     return set(filter(is_init, pids))
+
+
+def takes_one(supervisor, shape=("toolbox", 1 << 30)):
+    """Whether a sandbox of this shape was waiting. It is thrown away."""
+    catalog, bwrap = supervisor.parts.current.catalog, supervisor.parts.readiness.survey.bwrap
+    if box := supervisor.scheduler.pool.take(catalog, catalog.profile(*shape), bwrap):
+        supervisor.scheduler.cleanups.discard(box.resources)
+    return box is not None
 
 
 @pytest.fixture
@@ -104,12 +112,12 @@ def test_a_new_manifest_or_bwrap_throws_them_away(own_stack, open_folder, filled
 
 def test_one_of_the_old_manifest_is_not_claimed_before_it_is_thrown_away(open_folder, eventually):
     with Supervisor(SupervisorConfig(mode="development", root=str(open_folder), pool_size=1)) as supervisor:
-        pool, parts = supervisor.services.pool, supervisor.parts
+        pool, parts = supervisor.scheduler.pool, supervisor.parts
         eventually(lambda: pool.waiting)
-        kind, bwrap = ("toolbox", 1 << 30), supervisor.readiness.bwrap
-        assert pool.claim(kind, Holdings(parts, "", parts.read_catalog(), bwrap)) is None
-        assert pool.claim(kind, Holdings(parts, "", parts.catalog, copy.copy(bwrap))) is None
-        eventually(pool.claim(kind, Holdings(parts, "", parts.catalog, bwrap)).released)
+        catalog, bwrap = parts.current.catalog, parts.readiness.survey.bwrap
+        assert pool.take(Catalog(catalog.checked, parts.root.runtime), catalog.default_profile, bwrap) is None
+        assert pool.take(catalog, catalog.default_profile, copy.copy(bwrap)) is None
+        assert takes_one(supervisor)
 
 
 def test_one_that_died_while_it_waited_is_not_used(own_stack, filled, eventually):
@@ -135,26 +143,25 @@ def test_they_end_with_a_killed_supervisor_and_their_slots_are_swept(own_stack, 
 
 def test_cycling_through_kinds_does_not_push_out_those_in_use(open_folder, eventually, monkeypatch):
     with Supervisor(SupervisorConfig(mode="development", root=str(open_folder), pool_size=1)) as supervisor:
-        pool, parts = supervisor.services.pool, supervisor.parts
+        pool = supervisor.scheduler.pool
         kinds = [("python", size << 20) for size in range(1, 8)]
 
         def has_one(kind):
-            held = pool.claim(kind, Holdings(parts, "", parts.catalog, supervisor.readiness.bwrap))
-            return bool(held and eventually(held.released))
+            return takes_one(supervisor, kind)
 
-        monkeypatch.setattr("hw_supervisor.pool._KIND_BUSY_SECONDS", 600)
+        monkeypatch.setattr("hw_supervisor.scheduling.pool._SHAPE_BUSY_SECONDS", 600)
         assert not any(map(has_one, kinds * 2))
         eventually(lambda: pool.waiting == 6)
         assert list(map(has_one, kinds)) == [True] * 5 + [False] * 2
-        monkeypatch.setattr("hw_supervisor.pool._KIND_BUSY_SECONDS", 0)
+        monkeypatch.setattr("hw_supervisor.scheduling.pool._SHAPE_BUSY_SECONDS", 0)
         eventually(lambda: has_one(kinds[-1]))
 
 
 def test_an_old_one_is_replaced(open_folder, eventually, monkeypatch):
     with Supervisor(SupervisorConfig(mode="development", root=str(open_folder), pool_size=1)) as supervisor:
-        eventually(lambda: supervisor.services.pool.waiting)
+        eventually(lambda: supervisor.scheduler.pool.waiting)
         (first,) = (open_folder / "pool").iterdir()
-        monkeypatch.setattr("hw_supervisor.pool._AGE_MAX_SECONDS", 0.5)
+        monkeypatch.setattr("hw_supervisor.scheduling.pool._AGE_MAX_SECONDS", 0.5)
         eventually(lambda: not first.exists(), seconds=30)
 
 
@@ -170,10 +177,11 @@ def test_a_runtime_that_does_not_start_costs_the_others_nothing(own_stack, open_
 
 
 def test_it_is_refilled_while_failed_launches_keep_asking_for_a_trial(open_folder, eventually, monkeypatch):
-    monkeypatch.setattr("hw_supervisor.supervisor._CHECK_SECONDS", 3600)
+    monkeypatch.setattr("hw_supervisor.daemon.supervisor._CHORE_SECONDS", 3600)
+    monkeypatch.setattr("hw_supervisor.host.readiness._STALE_SECONDS", 3600)
     with Supervisor(SupervisorConfig(mode="development", root=str(open_folder), pool_size=1)) as supervisor:
-        pool, parts, readiness = supervisor.services.pool, supervisor.parts, supervisor.readiness
+        pool, readiness = supervisor.scheduler.pool, supervisor.parts.readiness
         eventually(lambda: pool.waiting)
         readiness.needs_trial = True
-        eventually(pool.claim(parts.catalog.default_kind, Holdings(parts, "", parts.catalog, readiness.bwrap)).released)
+        assert takes_one(supervisor)
         eventually(lambda: pool.waiting)

@@ -8,9 +8,10 @@ import pytest
 from hw_client.run import Run
 from hw_spec.errors import InputError
 from hw_spec.manifest import Runtime
-from hw_supervisor import plan
-from hw_supervisor.mounts import Bind, MountPolicy
-from hw_supervisor.runtimes import RuntimeRoot, write_etc
+from hw_supervisor.policy import profile
+from hw_supervisor.policy.profile import Bind, RuntimeRoot
+from hw_supervisor.runtimes.binds import MountPolicy
+from hw_supervisor.runtimes.roots import write_etc
 
 ROOT = "/var/lib/humanwork-sandbox"
 
@@ -107,9 +108,31 @@ def test_a_copy_replaces_nothing_and_writes_through_no_link(open_folder):
 
 def test_the_profile_hash_follows_the_shape():
     usr = RuntimeRoot("a", (Bind("/usr", "/usr"),))
-    make = plan.shape.__wrapped__
+
+    def make(root, size):
+        return profile.build.__wrapped__(root, None, size)
+
     assert make(usr, 1 << 20) == make(usr, 1 << 20)
     assert len({make(usr, 1 << 20).hash, make(usr, 1 << 21).hash, make(RuntimeRoot(), 1 << 20).hash}) == 3
+
+
+def test_the_profile_hash_covers_the_names_bytes_and_links_of_copies(open_folder):
+    (source := open_folder / "source").mkdir()
+    root, hashes = RuntimeRoot("r", copies=(Bind("/etc/app", str(source)),)), []
+    changes = [
+        lambda: None,
+        lambda: (source / "a").write_text("one"),
+        lambda: (source / "a").write_text("two"),
+        lambda: (source / "a").rename(source / os.fsdecode(b"\xff")),
+        lambda: (source / "link").symlink_to("a"),
+        lambda: ((source / "link").unlink(), (source / "link").symlink_to("b")),
+        lambda: (source / "folder").mkdir(),
+        lambda: None,
+    ]
+    for number, change in enumerate(changes):
+        change()
+        hashes.append(profile.build(root, write_etc(open_folder / str(number), root), 1 << 20).hash)
+    assert (len(set(hashes)), hashes[-1]) == (len(changes) - 1, hashes[-2])
 
 
 def test_the_root_is_synthetic(python):

@@ -12,8 +12,8 @@ from pathlib import Path
 import pyseccomp
 import pytest
 
-from hw_supervisor.seccomp import compile_filter
-from hw_supervisor.syscall_policy import ALLOW, IGNORE, POLICY, NotNull
+from hw_supervisor.policy.syscalls import ALLOW, IGNORE, POLICY, NotNull
+from hw_supervisor.sandbox.seccomp import compile_filter
 
 ARCHITECTURES = {"x86_64": pyseccomp.Arch.X86_64, "aarch64": pyseccomp.Arch.AARCH64}
 JUMPS = {0x15: int.__eq__, 0x25: int.__gt__, 0x35: int.__ge__, 0x45: int.__and__}

@@ -9,7 +9,7 @@ import pytest
 from hw_client import Run, WorkerError
 from hw_spec.config import SupervisorConfig
 from hw_supervisor import manifests
-from hw_supervisor.supervisor import Supervisor
+from hw_supervisor.daemon.supervisor import Supervisor
 
 DAEMONS = pytest.mark.parametrize("daemon", ["supervisor", "worker"])
 
@@ -88,14 +88,14 @@ def test_a_manifest_that_does_not_launch_is_refused_also_just_after_a_failed_lau
     (manifest := open_folder / "manifest.toml").write_bytes(shipped := manifests.shipped("development"))
     config = SupervisorConfig(mode="development", root=str(open_folder / "root"), manifest=str(manifest))
     with Supervisor(config) as supervisor:
-        old = supervisor.parts.catalog
+        old = supervisor.parts.current.catalog
         # The sandbox's /etc is read-only, and has no such file for bwrap to mount on.
         (bound := open_folder / "bound").mkdir()
         (bound / "link").symlink_to("/etc/profile")
         manifest.write_bytes(shipped.replace(b'["/usr"]', f'["/usr", "{bound}", "{bound}/link"]'.encode()))
-        supervisor.readiness.needs_trial = True
+        supervisor.parts.readiness.needs_trial = True
         supervisor.reload()
-        assert (supervisor.parts.catalog is old, "does not start" in caplog.text) == (True, True)
+        assert (supervisor.parts.current.catalog is old, "does not start" in caplog.text) == (True, True)
 
 
 def test_status_lists_what_runs_and_what_it_holds(own_stack, hold, status, command, metrics, eventually):

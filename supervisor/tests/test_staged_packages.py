@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from hw_supervisor import binaries
+from hw_supervisor.host import binaries
 
 #: Each package, and the libraries that are copied beside it.
 STAGED = {"hw_egress": {"h11"}, "hw_guest": set(), "hw_helpers": {"rfc8785"}}

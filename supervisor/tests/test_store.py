@@ -17,10 +17,11 @@ from hw_client.run import Run
 from hw_spec.config import SupervisorConfig
 from hw_spec.hashing import canonical_digest
 from hw_spec.limits import MIB
-from hw_supervisor import export, manifests
-from hw_supervisor.endings import Ending
+from hw_supervisor import manifests
+from hw_supervisor.policy.caps import Caps
+from hw_supervisor.policy.endings import Ending
+from hw_supervisor.resources import workspace
 from hw_supervisor.store.index import Index, Stored, folders
-from hw_supervisor.workspace import Caps
 
 SUM = "import csv; print(sum(int(r['n']) for r in csv.DictReader(open('../input/d/in.csv'))), file=open('sum', 'w'))"
 
@@ -143,9 +144,9 @@ def test_the_daemon_counts_again_what_the_helper_hands_over(count, size, reason)
     shipped = manifests.load(SupervisorConfig(mode="development")).manifest
     limits = shipped.limits.model_copy(update={"workspace_output_max_bytes": 65536})
     caps = Caps(limits, shipped.workspace.model_copy(update={"max_entries": 3}))
-    records = struct.pack("<cHQc", b"f", 1, size, b"n") * count + struct.pack("<cHQ", b".", 0, 0)
+    records = (struct.pack("<cHQc", b"f", 1, size, b"n") + bytes(size)) * count + struct.pack("<cHQ", b".", 0, 0)
     with pytest.raises(Ending) as passed:
-        list(export._bounded(io.BytesIO(records), "output", caps))
+        list(workspace.entries(io.BytesIO(records), "output", caps))
     assert passed.value.reason == reason
 
 
@@ -250,7 +251,7 @@ PATHS = st.lists(st.sampled_from(["a", "b", 'é"\\😀', "\u2028"]), min_size=1,
 def test_merging_keeps_a_tree_and_its_hash_is_canonical(paths):
     index = Index("s", None)
     for size, path in enumerate(paths):
-        index = index.merged({path: Stored("b", size, "sha256:0", False)})
+        index.apply(index.adding({path: Stored("b", size, "sha256:0", False)}))
         assert index.files[path].size == size
     assert not folders(index.files) & index.files.keys()
     rows = [{"path": path, "sizeBytes": f.size, "sha256": f.sha256} for path, f in sorted(index.files.items())]

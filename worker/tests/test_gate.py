@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from hw_client import Client, Dispatch, InputError, gate
 from hw_spec.manifest import Manifest
 from hw_supervisor import manifests
-from hw_supervisor.admit import Admitter
-from hw_supervisor.endings import Ending
+from hw_supervisor.operation.admit import judge
+from hw_supervisor.policy.endings import Ending
 
 MANIFEST = Manifest.from_toml(manifests.shipped("development"))
 
@@ -80,9 +80,9 @@ NAMES = st.sampled_from(["true", "python3", "dd", "/usr/bin/true", "/bin/python3
 def test_the_gate_allows_exactly_what_the_supervisor_does(program, narrowed, runtime):
     sent = request({"argv": [program]}, executableAllowlist=narrowed, runtime=runtime)
     try:
-        allowed = Admitter(MANIFEST).admit(Dispatch.from_wire(sent)).terms.allowlist
+        allowed = judge(Dispatch.from_wire(sent), MANIFEST)[1].allowlist
     except (Ending, InputError):
         with pytest.raises(InputError):
             gate.check(sent, MANIFEST)
     else:
-        assert Admitter(MANIFEST).admit(gate.check(sent, MANIFEST)).terms.allowlist == allowed
+        assert judge(gate.check(sent, MANIFEST), MANIFEST)[1].allowlist == allowed

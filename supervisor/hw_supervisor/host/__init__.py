@@ -1,1 +1,1 @@
-"""Whether this host can run sandboxes in each mode, and how to fix it when it cannot."""
+"""The host that the supervisor runs on: its root folder, its programs and its key, and whether it is fit to serve."""

@@ -1,10 +1,11 @@
-"""Whether ADR-022 is cosigned, as the supervisor sees it."""
+"""Whether ADR-022, or its amendment, is cosigned."""
 
 import time
+from dataclasses import dataclass
 
 from hw_spec import cosign
 from hw_spec.config import SupervisorConfig
-from hw_supervisor.host.findings import PRODUCTION, Finding
+from hw_supervisor.policy.findings import PRODUCTION, Finding
 
 #: A key in allowed_signers can expire while no file changes.
 _RECHECK_SECONDS = 60
@@ -12,24 +13,44 @@ _RECHECK_SECONDS = 60
 _RETRY_SECONDS = 5
 
 
+@dataclass(frozen=True)
+class Cosigned:
+    finding: Finding
+    #: The digest of the document, while it is cosigned.
+    hash: str | None
+
+
 class Approval:
-    def __init__(self, config: SupervisorConfig) -> None:
-        self._places = cosign.Places.of(config)
+    """Watches the signatures of one document."""
+
+    def __init__(self, places: cosign.Places, blocker: str, requirement: str, remedy: str) -> None:
+        self._places = places
+        self._blocker, self._requirement, self._remedy = blocker, requirement, remedy
         self._papers: cosign.Papers | None = None
         self._recheck_at = 0.0
-        self._problem: str | None = "it has not been checked"
-        #: The digest of the ADR, while it is cosigned.
-        self.adr_hash: str | None = None
+        self._last = self._answer("it has not been checked", None)
 
-    def look(self) -> Finding:
-        """Called every second, from one thread. It never raises, which would leave the last answer standing."""
+    @classmethod
+    def of_adr(cls, config: SupervisorConfig) -> "Approval":
+        return cls(cosign.Places.of(config), cosign.BLOCKER, "ADR-022 is cosigned", cosign.REMEDY)
+
+    @classmethod
+    def of_amendment(cls, config: SupervisorConfig) -> "Approval":
+        requirement = "the amendment to ADR-022, which this manifest needs, is cosigned"
+        return cls(cosign.Places.of_amendment(config), cosign.AMENDMENT_BLOCKER, requirement, cosign.AMENDMENT_REMEDY)
+
+    def check(self) -> Cosigned:
+        """Called every second, from one thread. Any error means "not cosigned"."""
         try:
             papers = cosign.Papers.read(self._places)
             if papers != self._papers or time.monotonic() >= self._recheck_at:
                 status = cosign.check(papers)
-                self._papers, self._problem = papers, status.cause
-                self.adr_hash = status.adr_hash if status.cosigned else None
+                self._papers = papers
+                self._last = self._answer(status.cause, status.adr_hash if status.cosigned else None)
                 self._recheck_at = time.monotonic() + (_RECHECK_SECONDS if status.cosigned else _RETRY_SECONDS)
         except Exception as error:
-            self._papers, self._problem, self.adr_hash = None, f"the check failed: {error!r}", None
-        return Finding("adr_cosign_pending", PRODUCTION, "ADR-022 is cosigned", self._problem, cosign.REMEDY)
+            self._papers, self._last = None, self._answer(f"the check failed: {error!r}", None)
+        return self._last
+
+    def _answer(self, problem: str | None, digest: str | None) -> Cosigned:
+        return Cosigned(Finding(self._blocker, PRODUCTION, self._requirement, problem, self._remedy), digest)

@@ -7,12 +7,12 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
+from hw_spec import ownership
 from hw_spec.config import SupervisorConfig
 from hw_supervisor import linux
-from hw_supervisor.binaries import Binary
-from hw_supervisor.host import paths
-from hw_supervisor.host.findings import EVERY_MODE, Finding
-from hw_supervisor.launcher import Launcher
+from hw_supervisor.host.binaries import Binary
+from hw_supervisor.linux.launcher import Launcher
+from hw_supervisor.policy.findings import EVERY_MODE, Finding
 
 #: The first with --disable-userns.
 OLDEST = (0, 8, 0)
@@ -50,7 +50,7 @@ def inspect(config: SupervisorConfig, launcher: Launcher) -> tuple[Bwrap | None,
     if not (
         passes("bwrap_setuid", "bubblewrap has no privilege of its own", setuid, f"sudo chmod u-s,g-s {path}")
         and passes("bwrap_hash_mismatch", "bubblewrap has the pinned hash, if any", other, _repin("bwrapHash"))
-    ) or (config.mode != "development" and paths.writable_by_others(path)):
+    ) or (config.mode != "development" and ownership.opening(path)):
         return None, findings  # the last of these is reported as binary_path_writable
 
     said = _ask_version(path, launcher)
@@ -74,10 +74,8 @@ def _ask_version(path: Path, launcher: Launcher) -> str:
     try:
         with open(linux.memfd("version"), "r+b") as said:
             uid = _NOBODY if linux.is_privileged() else None
-            child = launcher.start([str(path), "--version"], [said.fileno()] * 3, folder, uid)
-            if not child.wait(10):
-                child.stop()
-                child.wait()
+            child = launcher.start([str(path), "--version"], [said.fileno()] * 3, folder, uid, timeout_ms=10_000)
+            child.wait()
             return os.pread(said.fileno(), 200, 0).decode(errors="replace").strip()
     except OSError as error:
         return str(error)

@@ -2,10 +2,11 @@
 
 import platform
 import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
-from hw_supervisor.host.findings import EVERY_MODE, Finding
+from hw_supervisor.policy.findings import ENFORCING, EVERY_MODE, Finding
 
 #: It brought cgroup.kill, quotactl_fd, and RLIMIT_NPROC counted for each user namespace.
 OLDEST = (5, 14)
@@ -20,7 +21,7 @@ def _setting(proc_sys: Path, name: str) -> str | None:
         return None
 
 
-def _turn_on(name: str, value: int) -> str:
+def _turn_on(name: str, value: int | str) -> str:
     return f"echo {name}={value} | sudo tee -a /etc/sysctl.d/60-humanwork-sandbox.conf && sudo sysctl --system"
 
 
@@ -49,6 +50,18 @@ def check(proc_sys: Path = PROC_SYS) -> Iterator[Finding]:
             f"{' and '.join(off)} is 0" if off else None,
             "; ".join(_turn_on(name, settings[name]) for name in off),
         )
+    yield _core_handler(_setting(proc_sys, "kernel.core_pattern") or "")
+
+
+def _core_handler(pattern: str) -> Finding:
+    """Each sandbox has a core limit of 1, which stops a dump to a file or a pipe, but not to a socket."""
+    problem = None
+    if pattern.startswith("@"):
+        problem = "kernel.core_pattern names a socket, which gets a crash whatever the core limit"
+    elif pattern.startswith("|") and resource.getrlimit(resource.RLIMIT_CORE)[1] == 0:
+        problem = "kernel.core_pattern names a program, and this process's hard core limit of 0 cannot be made 1"
+    fix = f"{_turn_on('kernel.core_pattern', 'core')}; or, for a program, set LimitCORE=0:1 in the supervisor's unit"
+    return Finding("core_handler_reachable", ENFORCING, "a sandbox's crash reaches no core handler", problem, fix)
 
 
 def explain_launch(failure: str | None, bwrap: Path, proc_sys: Path = PROC_SYS) -> Iterator[Finding]:

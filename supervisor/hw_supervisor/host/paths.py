@@ -6,20 +6,9 @@ import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from hw_spec import ownership
 from hw_supervisor import linux
-from hw_supervisor.host.findings import ENFORCING, EVERY_MODE, Finding
-
-
-def writable_by_others(path: Path) -> Path | None:
-    """The first of `path` and its parents that someone other than root could change."""
-    for part in (path, *path.parents):
-        try:
-            status = part.stat()
-        except OSError:
-            continue
-        if status.st_uid != 0 or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-            return part
-    return None
+from hw_supervisor.policy.findings import ENFORCING, EVERY_MODE, Finding
 
 
 def impassable(path: Path) -> Path | None:
@@ -52,11 +41,11 @@ def check(sandbox_root: Path, trusted: Iterable[Path], bound: Iterable[Path]) ->
         f"{existing} is mounted noexec" if os.statvfs(existing).f_flag & os.ST_NOEXEC else None,
         "put the sandbox root (TMPDIR, for a private stack) on a filesystem without noexec",
     )
-    writable = next(filter(None, map(writable_by_others, (sandbox_root.parent, *trusted, *bound))), None)
+    opening = next(filter(None, map(ownership.opening, (sandbox_root.parent, *trusted, *bound))), None)
     yield Finding(
         "binary_path_writable",
         ENFORCING,
         "only root can change the programs, the manifest and the runtimes",
-        f"someone other than root can change {writable}" if writable else None,
-        f"install under /opt as root, or run chown root: and chmod go-w on {shlex.quote(str(writable))}",
+        opening,
+        "install under /opt as root, or run chown root: and chmod go-w on that path",
     )

@@ -3,21 +3,19 @@
 import logging
 import socket
 import threading
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from ipaddress import IPv4Network
 from typing import TYPE_CHECKING
 
 from hw_spec.egress import EgressPolicy, EgressReport, ProxyEvidence
 from hw_spec.hashing import canonical_digest
 from hw_spec.reasons import Reason
 from hw_supervisor import linux
-from hw_supervisor.endings import Ending
-from hw_supervisor.gate import Gate
-from hw_supervisor.host.findings import Finding
-from hw_supervisor.launcher import Launcher
+from hw_supervisor.linux.launcher import Launcher
 from hw_supervisor.network.leases import Lease, Leases
 from hw_supervisor.network.proxy_process import ProxyProcess, close_channel
-from hw_supervisor.resources.uids import LeasedUids, OwnUid
+from hw_supervisor.policy.endings import Ending
+from hw_supervisor.policy.findings import Finding
 
 if TYPE_CHECKING:
     from hw_supervisor.network.links import Hub
@@ -42,11 +40,12 @@ def check() -> Iterator[Finding]:
 class Network:
     """What all proxy-only operations share. It starts on first need, and the proxy again if it dies."""
 
-    def __init__(self, pool: str, launcher: Launcher, runtime: Path, uids: LeasedUids | OwnUid) -> None:
+    def __init__(self, pool: str, launcher: Launcher, argv: Sequence[str], lease_uid: Callable[[], int | None]) -> None:
+        """`argv` starts the egress proxy."""
         self.leases = Leases(pool)
         self._launcher = launcher
-        self._runtime = runtime
-        self._uids = uids
+        self._argv = argv
+        self._lease_uid = lease_uid
         self._uid: int | None = None
         self._hub: Hub | None = None
         self._proxy: ProxyProcess | None = None
@@ -63,9 +62,10 @@ class Network:
                 self._hub = Hub(PORT)
             if not (self._proxy and self._proxy.is_running()):
                 self.stop()
-                self._uid = self._uid or self._uids.acquire()
-                assert self._uid
-                self._proxy = ProxyProcess(self._launcher, self._runtime, self._uid)
+                self._uid = self._uid or self._lease_uid()
+                if self._uid is None:
+                    raise OSError("the egress proxy cannot get a uid of its own")
+                self._proxy = ProxyProcess(self._launcher, self._argv, self._uid)
             return self._hub, self._proxy
 
     def stop(self) -> None:
@@ -80,16 +80,17 @@ class ProxyPath:
         self._linked: tuple[Hub, Lease] | None = None
         self._channel: socket.socket | None = None
 
-    def build(self, gate: Gate, policy: EgressPolicy) -> ProxyEvidence:
+    def build(self, netns: int, routes: Callable[[], list[IPv4Network]], policy: EgressPolicy) -> ProxyEvidence:
+        """`netns` is the sandbox's network namespace, and `routes` reads its routes from the kernel."""
         try:
             hub, proxy = self._network.start()
             lease = self._network.leases.acquire()
             self._linked = hub, lease
-            connected = hub.connect(gate.netns, lease)
-            with connected.listener as listener:
+            link = hub.connect(netns, lease)
+            with link.listener as listener:
                 host_ip, port = listener.getsockname()
                 self._channel = proxy.open(listener, policy.to_json())
-            if gate.routes() != [lease.block]:
+            if routes() != [lease.block]:
                 raise OSError("the sandbox has other routes than the one to its proxy")
         except Exception as error:
             log.warning("the proxy-only path failed: %r", error)
@@ -99,7 +100,7 @@ class ProxyPath:
             config_hash=canonical_digest(policy.to_wire()),
             cidr=str(lease.block),
             host_ip=host_ip,
-            sandbox_ip=connected.sandbox_ip,
+            sandbox_ip=link.sandbox_ip,
             port=port,
         )
 

@@ -1,39 +1,25 @@
-"""Stages and starts the egress proxy, and talks to it. See hw_egress/server.py for the other side."""
+"""Starts the egress proxy, and talks to it. See hw_egress/server.py for the other side."""
 
 import contextlib
 import os
 import socket
-import sys
-from pathlib import Path
+from collections.abc import Sequence
 
 from hw_spec.egress import EgressReport
 from hw_spec.errors import InputError
-from hw_supervisor import binaries, linux
-from hw_supervisor.host.paths import impassable
-from hw_supervisor.launcher import Launcher
+from hw_supervisor import linux
+from hw_supervisor.linux.launcher import Launcher
 
 _ANSWER_SECONDS = 30
 _REPORT_MAX_BYTES = 1 << 20
 
 
-def _interpreter() -> str:
-    """Our own, unless it lies where a leased uid cannot go."""
-    own = Path(sys.executable).resolve()
-    return "/usr/bin/python3" if impassable(own) else str(own)
-
-
 class ProxyProcess:
-    def __init__(self, launcher: Launcher, runtime: Path, uid: int) -> None:
-        folder = runtime / "proxy"
-        if not folder.exists():
-            for package in ("hw_egress", "h11"):
-                binaries.stage_package(package, folder)
-            (folder / "__main__.py").write_text("from hw_egress.server import main\n\nmain()\n")
-        self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._line.settimeout(_ANSWER_SECONDS)
-        here = os.open(folder, linux.FOLDER)
+    def __init__(self, launcher: Launcher, argv: Sequence[str], uid: int) -> None:
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._socket.settimeout(_ANSWER_SECONDS)
+        here = os.open("/", linux.FOLDER)
         try:
-            argv = (_interpreter(), "-I", "-S", "-B", str(folder))
             self._child = launcher.start(argv, (theirs.fileno(), 2, 2), here, uid)
         finally:
             theirs.close()
@@ -48,7 +34,7 @@ class ProxyProcess:
         with contextlib.ExitStack() as unless_open:
             unless_open.enter_context(ours).settimeout(_ANSWER_SECONDS)
             with theirs:
-                socket.send_fds(self._line, [b"+"], [listener.fileno(), theirs.fileno()])
+                socket.send_fds(self._socket, [b"+"], [listener.fileno(), theirs.fileno()])
             ours.sendall(policy + b"\n")
             if ours.recv(1) != b"\n":
                 raise OSError("the egress proxy stopped")
@@ -56,7 +42,7 @@ class ProxyProcess:
         return ours
 
     def stop(self) -> None:
-        self._line.close()
+        self._socket.close()
         self._child.stop()
         self._child.wait()
 

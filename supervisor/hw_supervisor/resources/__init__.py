@@ -1,4 +1,8 @@
-"""What an operation holds. Each resource can check the host, acquire and release, and sweep."""
+"""What a sandbox holds on the host: a uid, a slot, a cgroup and quotas.
+
+Each resource can check the host, be acquired and released, and find what a crash left. The protocols here have one
+implementation that the kernel enforces (`cgroups`, `quotas`), and one for development mode (`watched`).
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,33 +11,50 @@ from typing import Protocol
 from hw_spec.limits import Limits
 from hw_spec.manifest import StorePolicy
 from hw_spec.result import Usage
-from hw_supervisor.gate import Gate
-from hw_supervisor.launcher import Exit
+from hw_supervisor.linux.launcher import Exit
+from hw_supervisor.policy.caps import Caps, Tree
+from hw_supervisor.resources.helper import HelperCgroup
 from hw_supervisor.resources.slots import Slot
-from hw_supervisor.workspace import Caps, Tree
 
 #: Fields of `AppliedLimits`.
 Applied = dict[str, object]
 
 
-class ComputeLease(Protocol):
-    """Limits on processes, memory, CPU and IO."""
+class Init(Protocol):
+    """A sandbox's pid 1."""
 
-    #: The cgroup that the sandbox is born in.
+    @property
+    def pid(self) -> int: ...
+
+    @property
+    def proc(self) -> int:
+        """A descriptor of the sandbox's own /proc."""
+
+    def limit_processes(self, most: int) -> int:
+        """Sets RLIMIT_NPROC, and returns what the kernel then shows."""
+
+
+class ComputeLease(Protocol):
+    """Limits on one sandbox's processes, memory, CPU and IO."""
+
+    #: A descriptor of the cgroup that the sandbox is born in, and its path.
     cgroup: int | None
-    #: Its path.
     name: str | None
-    #: Whether `kill` used cgroup.kill.
+    #: Whether cgroup.kill was used.
     killed: bool
 
-    def limit(self, limits: Limits, gate: Gate) -> Applied: ...
+    def limit(self, limits: Limits, init: Init) -> Applied:
+        """Applies the limits to a sandbox at the gate, and reads them back."""
 
-    def rlimits(self, limits: Limits) -> dict[str, int]: ...
+    def check(self, limits: Limits, init: Init | None, tmpfs_bytes: int) -> None:
+        """Raises the Ending for a limit that has been hit. There is no `init` once the sandbox has ended."""
 
-    def check(self, limits: Limits, gate: Gate | None, tmpfs_bytes: int) -> None:
-        """Raises the Ending for a limit that has been hit. There is no gate once the sandbox has ended."""
+    def remark(self, limits: Limits) -> str | None:
+        """A sentence for a failed program's message, about a limit that it reached without being stopped."""
 
     def kill(self) -> None: ...
+
+    def is_empty(self) -> bool: ...
 
     def usage(self, ended: Exit | None) -> Usage: ...
 
@@ -48,20 +69,24 @@ class Compute(Protocol):
 
     def acquire(self, uid: int | None) -> ComputeLease: ...
 
+    def acquire_for_helper(self, uid: int | None) -> HelperCgroup: ...
+
     def sweep(self) -> Iterator[tuple[int, ComputeLease]]:
         """What an earlier supervisor left, by uid."""
 
 
-class DiskLease(Protocol):
-    """Limits on what output and logs may hold."""
+class Lease(Protocol):
+    def release(self) -> None:
+        """Raises OSError unless it is gone. Safe to repeat until it succeeds."""
+
+
+class DiskLease(Lease, Protocol):
+    """Limits on what one slot's output and logs may hold."""
 
     def limit(self, caps: Caps) -> Applied: ...
 
     def used_bytes(self, tree: Tree, caps: Caps) -> int:
         """Raises the Ending for a cap that has been passed."""
-
-    def release(self) -> None:
-        """Raises OSError unless it is gone."""
 
 
 class Disk(Protocol):
@@ -71,5 +96,8 @@ class Disk(Protocol):
 
     def limit_store(self, folder: Path, policy: StorePolicy) -> None: ...
 
-    def sweep(self, after_crash: bool) -> None:
-        """Releases the quotas of stores that are gone and, after a crash, of every slot."""
+    def sweep(self) -> Lease | None:
+        """The quotas that an earlier supervisor's slots left, if there are any."""
+
+    def release_unused_stores(self) -> None:
+        """Lifts the quotas of stores that are gone."""

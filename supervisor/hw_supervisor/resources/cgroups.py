@@ -4,22 +4,23 @@ import contextlib
 import os
 import select
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from hw_spec.limits import DeviceIoRates, Limits
+from hw_spec.limits import MIB, DeviceIoRates, Limits
 from hw_spec.reasons import Reason
 from hw_spec.result import Usage
 from hw_supervisor import linux
-from hw_supervisor.endings import Ending, over_limit
-from hw_supervisor.gate import Gate
-from hw_supervisor.host.findings import ENFORCING, Finding
-from hw_supervisor.launcher import Exit, readable
-from hw_supervisor.resources import Applied, ComputeLease
+from hw_supervisor.linux.launcher import Exit
+from hw_supervisor.policy.endings import Ending, over_limit
+from hw_supervisor.policy.findings import ENFORCING, Finding
+from hw_supervisor.resources import Applied, ComputeLease, Init
 
 #: Each controller, with the file that shows the kernel can set its limit.
 CONTROLLERS = {"pids": "pids.max", "memory": "memory.max", "cpu": "cpu.max", "io": "io.max"}
 _EMPTY_WITHIN_SECONDS = 5
+#: A helper is one process. The memory is for the one that reads a browser's report.
+_HELPER_LIMITS = {"pids.max": 4, "memory.max": 512 * MIB, "cpu.max": "100000 100000"}
 _UNIT_FIX = "run the supervisor under the shipped systemd unit (Delegate=yes) and set supervisor.cgroupRoot"
 
 
@@ -89,20 +90,22 @@ class Cgroup:
         row = linux.read_table(name, self._fd).get(self._disk or "", [])
         return dict(word.split("=") for word in row if "=" in word)
 
-    def limit(self, limits: Limits, gate: Gate) -> Applied:
-        if str(gate.pid) not in self._read("cgroup.procs").split():
+    def write(self, settings: Mapping[str, object]) -> None:
+        no_swap = {"memory.swap.max": 0} if (self._path / "memory.swap.max").exists() else {}
+        for name, value in {**settings, **no_swap}.items():
+            linux.write_text(name, str(value), self._fd)
+
+    def limit(self, limits: Limits, init: Init) -> Applied:
+        if str(init.pid) not in self._read("cgroup.procs").split():
             raise Ending(Reason.LAUNCH_FAILED, "The sandbox is not in its cgroup. Run hw-supervisor doctor.")
-        settings = {
+        settings: dict[str, object] = {
             "pids.max": limits.pids_max,
             "memory.max": limits.memory_max_bytes,
             "memory.oom.group": 1,
             "cpu.max": limits.cpu_max,
             "io.max": " ".join([str(self._disk), *(f"{name}={rate}" for name, rate in limits.io_max)]),
         }
-        if (self._path / "memory.swap.max").exists():
-            settings["memory.swap.max"] = 0
-        for name, value in settings.items():
-            linux.write_text(name, str(value), self._fd)
+        self.write(settings)
         major, minor = map(int, str(self._disk).split(":"))
         rates = {name: int(rate) for name, rate in self._for_disk("io.max").items()}
         return {
@@ -112,14 +115,24 @@ class Cgroup:
             "io_max": [DeviceIoRates.from_wire({"major": major, "minor": minor, **rates})],
         }
 
-    def rlimits(self, limits: Limits) -> dict[str, int]:
-        return {}
-
-    def check(self, limits: Limits, gate: Gate | None, tmpfs_bytes: int) -> None:
+    def check(self, limits: Limits, init: Init | None, tmpfs_bytes: int) -> None:
         if self._count("memory.events", "oom_kill"):
-            raise over_limit(Reason.MEMORY_LIMIT, limits)
+            # `oom_kill` counts every victim, whatever ran out. `oom` counts only this cgroup's own limit.
+            if self._count("memory.events", "oom"):
+                raise over_limit(Reason.MEMORY_LIMIT, limits)
+            raise Ending(
+                Reason.HOST_OUT_OF_MEMORY,
+                "The host ran out of memory and killed the operation, which was within its memoryMaxBytes. Use a "
+                "new opId. The operator should lower supervisor.memoryCapacityBytes.",
+            )
         if self._count("pids.events", "max"):
             raise over_limit(Reason.PIDS_LIMIT, limits)
+
+    def remark(self, limits: Limits) -> str | None:
+        return None  # `check` reports every limit that was hit
+
+    def is_empty(self) -> bool:
+        return not self._count("cgroup.events", "populated")
 
     def kill(self) -> None:
         linux.write_text("cgroup.kill", "1", self._fd)
@@ -160,7 +173,7 @@ class Cgroup:
         try:
             while b"populated 1" in os.pread(events, 256, 0) and time.monotonic() < deadline:
                 self.kill()
-                readable(events, 0.05, select.POLLPRI)
+                linux.readable(events, 0.05, select.POLLPRI)
         finally:
             os.close(events)
 
@@ -186,8 +199,21 @@ class Cgroups:
                 linux.write_text(f"{self._root}/cgroup.subtree_control", " ".join(missing))
 
     def acquire(self, uid: int | None) -> ComputeLease:
-        assert self._root is not None
-        path = self._root / f"op-{uid}"
+        return self._create(f"op-{uid}")
+
+    def acquire_for_helper(self, uid: int | None) -> Cgroup:
+        cgroup = self._create(f"helper-{uid}")
+        try:
+            cgroup.write(_HELPER_LIMITS)
+        except OSError:
+            cgroup.release()
+            raise
+        return cgroup
+
+    def _create(self, name: str) -> Cgroup:
+        if self._root is None:
+            raise OSError("supervisor.cgroupRoot is not set")
+        path = self._root / name
         path.mkdir()
         try:
             return Cgroup(path, self._disk)
@@ -196,5 +222,8 @@ class Cgroups:
             raise
 
     def sweep(self) -> Iterator[tuple[int, ComputeLease]]:
+        for path in list(self._root.glob("helper-[0-9]*")) if self._root else ():
+            with contextlib.suppress(OSError):  # a helper that lives on keeps its slot locked, and so its uid held
+                Cgroup(path, self._disk).release()
         for path in list(self._root.glob("op-[0-9]*")) if self._root else ():
             yield int(path.name.removeprefix("op-")), Cgroup(path, self._disk)

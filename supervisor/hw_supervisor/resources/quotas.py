@@ -11,20 +11,20 @@ import fcntl
 import itertools
 import os
 import struct
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from hw_spec.manifest import StorePolicy
 from hw_spec.reasons import Reason
 from hw_supervisor import linux
-from hw_supervisor.endings import Ending
-from hw_supervisor.host.findings import ENFORCING, Finding
-from hw_supervisor.plan import CAP_MARGIN_BYTES, whole_blocks
-from hw_supervisor.resources import Applied
+from hw_supervisor.locks import KeyedLocks
+from hw_supervisor.policy.caps import CAP_MARGIN_BYTES, TREES, Caps, Tree, whole_blocks
+from hw_supervisor.policy.endings import Ending
+from hw_supervisor.policy.findings import ENFORCING, Finding
+from hw_supervisor.resources import Applied, Lease
 from hw_supervisor.resources.slots import Slot
-from hw_supervisor.workspace import TOO_LARGE, TOO_MANY, TREES, Caps, Tree
 
 _SLOT_IDS, _STORE_IDS = 16_384, 1_000_000
 _INODE_MARGIN = 16
@@ -123,7 +123,7 @@ class Quotas:
         self._slot_ids = range(first_id, first_id + _SLOT_IDS)
         self._store_ids = range(self._slot_ids.stop, self._slot_ids.stop + _STORE_IDS)
         self._turns = {self._slot_ids: itertools.count(), self._store_ids: itertools.count()}
-        self._mutex = threading.Lock()
+        self._locks = KeyedLocks()  # by project id
 
     def require_enforced(self) -> None:
         """Limits can still be set, and read back, where they are only counted."""
@@ -141,9 +141,9 @@ class Quotas:
 
     def _claim(self, folder: int, ids: range) -> int:
         """The folder's own inode is usage, and so marks the id as taken."""
-        with self._mutex:
-            for turn in itertools.islice(self._turns[ids], len(ids)):
-                project = ids[turn % len(ids)]
+        for turn in itertools.islice(self._turns[ids], len(ids)):
+            project = ids[turn % len(ids)]
+            with self._locks[project]:
                 if not any(self.read(project)):
                     _join_project(folder, project)
                     return project
@@ -168,18 +168,45 @@ class Quotas:
         size = 2 * policy.max_bytes + inodes * linux.BLOCK_BYTES
         self.write(project, Quota(hard_kib=size // 1024, hard_inodes=inodes))
 
-    def sweep(self, after_crash: bool) -> None:
-        project = (self._slot_ids if after_crash else self._store_ids).start
+    def lift(self, projects: Iterable[int]) -> None:
+        """Raises OSError unless the kernel then shows no limit for any of them."""
+        for project in projects:
+            self.write(project, Quota())
+            if self.read(project).limited:
+                raise OSError(f"project {project} still has a quota")
+
+    def sweep(self) -> Lease | None:
+        projects = list(self._limited(self._slot_ids))
+        return _LeftQuotas(self, projects) if projects else None
+
+    def release_unused_stores(self) -> None:
+        with contextlib.suppress(OSError):
+            for project in self._limited(self._store_ids):
+                with self._locks[project]:
+                    if not self.read(project).used_inodes:
+                        self.lift([project])
+
+    def _limited(self, ids: range) -> Iterator[int]:
+        project = ids.start
         with contextlib.suppress(OSError):  # ENOENT ends the list; without quotas there is none
             while True:
                 *record, _, _, _, project = _DQBLK.unpack_from(_quotactl(self._fd, _Q_GETNEXTQUOTA, project))
-                if project >= self._store_ids.stop:
+                if project not in ids:
                     return
-                with self._mutex:
-                    # XFS frees inodes in the background, so a slot just removed may still show some.
-                    if Quota(*record).limited and (project in self._slot_ids or not self.read(project).used_inodes):
-                        self.write(project, Quota())
+                if Quota(*record).limited:
+                    yield project
                 project += 1
+
+
+@dataclass(frozen=True)
+class _LeftQuotas:
+    quotas: Quotas
+    projects: list[int]
+
+    def release(self) -> None:
+        while self.projects:  # an id that has been lifted may be another slot's by the next try
+            self.quotas.lift(self.projects[-1:])
+            self.projects.pop()
 
 
 class SlotQuotas:
@@ -194,7 +221,7 @@ class SlotQuotas:
         self._quotas.require_enforced()
         applied: Applied = {}
         for tree, project in self._projects.items():
-            cap, inodes = whole_blocks(caps.max_bytes(tree)), caps.policy.max_entries + 1
+            cap, inodes = whole_blocks(caps.max_bytes(tree)), caps.workspace.max_entries + 1
             hard = cap + CAP_MARGIN_BYTES
             self._quotas.write(project, Quota(hard // 1024, cap // 1024, 0, inodes + _INODE_MARGIN, inodes))
             applied[f"workspace_{tree}_max_bytes"] = self._quotas.read(project).soft_kib * 1024
@@ -204,14 +231,12 @@ class SlotQuotas:
         quota = self._quotas.read(self._projects[tree])
         used = quota.used_bytes - self._empty[tree].used_bytes
         if quota.used_inodes > quota.soft_inodes:
-            raise caps.passed(tree, TOO_MANY)
+            raise caps.too_many(tree)
         if used > caps.max_bytes(tree):
-            raise caps.passed(tree, TOO_LARGE)
+            raise caps.too_large(tree)
         return used
 
     def release(self) -> None:
         for tree, project in list(self._projects.items()):
-            self._quotas.write(project, Quota())
-            if self._quotas.read(project).limited:
-                raise OSError(f"project {project} still has a quota")
+            self._quotas.lift([project])
             del self._projects[tree]

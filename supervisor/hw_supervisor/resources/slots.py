@@ -1,10 +1,10 @@
 """An operation's folder, `runs/<org>/<run>/<op>/`, which is used once and then removed.
 
-It is made in `pool/`, and moves once its sandbox belongs to an operation.
+It is made in `pool/`, and moves when its sandbox is let go.
 
 output/ logs/   the operation's, and untrusted
 input/          the run's files
-etc, bin        links to the runtime's shared read-only /etc and to the native programs, until bwrap has bound them
+etc, bin        links to the runtime's shared read-only /etc and to the native programs, for bwrap to bind
 """
 
 import contextlib
@@ -13,153 +13,131 @@ import fcntl
 import os
 import secrets
 import shutil
-import threading
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hw_spec.dispatch import OperationKey
 from hw_supervisor import linux
-from hw_supervisor.root import Root
-from hw_supervisor.workspace import TREES, WorkspaceHelper
+from hw_supervisor.locks import KeyedLocks
+from hw_supervisor.policy.caps import TREES
+from hw_supervisor.resources.workspace import Workspace
 
-#: Keeps one operation from removing the run's folder while another makes its slot there.
-_PARENTS = threading.Lock()
+#: Takes a descriptor of a slot, and the slot's uid.
+MakeWorkspace = Callable[[int, int | None], Workspace]
+
+#: By org. Keeps one operation from removing the org's or the run's folder while another moves its slot there.
+_PARENTS = KeyedLocks()
 
 
 class Slot:
-    def __init__(
-        self, path: Path, uid: int | None, helper: WorkspaceHelper, husks: deque[int], is_claimed: bool
-    ) -> None:
+    def __init__(self, path: Path, uid: int | None, key: OperationKey | None, make_workspace: MakeWorkspace) -> None:
         self.path = path
-        self.is_claimed = is_claimed
         self.uid = uid
-        self.helper = helper
+        #: The operation whose name it has, once it has left `pool/`.
+        self.key = key
         self.fd = os.open(path, linux.FOLDER)
-        self.removed: set[str] = set()
-        self._husks = husks
+        self.workspace = make_workspace(self.fd, uid)
+
+    @property
+    def input(self) -> Path:
+        return self.path / "input"
 
     def lock(self) -> None:
-        """Launchers inherit the lock. After a crash it is free only once their sandboxes are gone."""
+        """Launchers inherit the lock. So after a crash this raises OSError until their processes are gone."""
         fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
-    def furnish(self, etc: Path, programs: Path) -> None:
+    def populate(self, etc: Path, programs: Path) -> None:
         self.lock()
         for tree in TREES:
             os.mkdir(tree, 0o700, dir_fd=self.fd)
-        # Relative, and so short enough to lie in the inode. Freeing a block can wait for the disk.
-        root = f"{self.path.parent.parent}/"
-        os.symlink(f"../../{str(etc).removeprefix(root)}", "etc", dir_fd=self.fd)
-        os.symlink(f"../../{str(programs).removeprefix(root)}", "bin", dir_fd=self.fd)
-
-    def drop_links(self) -> None:
-        for name in {"etc", "bin"} - self.removed:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(name, dir_fd=self.fd)
-            self.removed.add(name)
+        os.mkdir("input", dir_fd=self.fd)
+        for name, target in (("etc", etc), ("bin", programs)):
+            os.symlink(os.path.relpath(target, self.path), name, dir_fd=self.fd)
 
     def hand_over(self) -> None:
-        """The slot stays the supervisor's; the operation's group may only pass through it."""
+        """Gives output and logs to the operation's uid. The slot stays ours; its group may only pass through it."""
         if self.uid is not None:
             os.fchown(self.fd, -1, self.uid)
             for tree in TREES:
                 os.chown(tree, self.uid, self.uid, dir_fd=self.fd)
 
-    def _remove(self, folder: str, parent: int | None = None) -> None:
-        """Freeing a removed folder's block can wait for the disk, so a descriptor puts that off."""
-        husk = os.open(folder, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
-        try:
-            os.rmdir(folder, dir_fd=parent)
-        except OSError:
-            os.close(husk)
-            raise
-        self._husks.append(husk)
+    def move(self, runs: Path, key: OperationKey) -> None:
+        """Only once bwrap has bound the folders: it finds them by path, and the mounts then follow them."""
+        path = runs.joinpath(*key)
+        with _PARENTS[key.org]:
+            try:
+                for parent in (path.parent.parent, path.parent):
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(parent, 0o711)
+                if not linux.is_gone(path):
+                    raise OSError(errno.EEXIST, "an earlier operation with these ids is still being cleaned up")
+                os.rename(self.path, path)
+            except OSError:
+                _remove_empty_parents(path)
+                raise
+        self.path, self.key = path, key
 
     def remove_if_empty(self, name: str) -> bool:
-        if name not in self.removed:
-            try:
-                self._remove(name, self.fd)
-            except OSError as error:
-                if error.errno == errno.ENOTEMPTY:
-                    return False
-                if error.errno != errno.ENOENT:
-                    raise
-            self.removed.add(name)
+        """True if the folder is gone. This is how we learn that a tree is empty without the right to read it."""
+        try:
+            os.rmdir(name, dir_fd=self.fd)
+        except OSError as error:
+            if error.errno == errno.ENOTEMPTY:
+                return False
+            if error.errno != errno.ENOENT:
+                raise
         return True
 
     def release(self) -> None:
+        """Only after the last process is gone: a live one could swap a folder for a link under the walk."""
+        self.workspace.helper.release()
         self.lock()
         for tree in TREES:
             if not self.remove_if_empty(tree):
-                self.helper.clear(self.fd, self.uid, tree)
+                self.workspace.clear(tree)
                 os.rmdir(tree, dir_fd=self.fd)
         if not self.remove_if_empty("input"):
             shutil.rmtree("input", dir_fd=self.fd)
-        self.drop_links()
-        path = str(self.path)
-        with _PARENTS:
-            os.rmdir(path)
-            if self.is_claimed:
-                with contextlib.suppress(OSError):
-                    self._remove(run := os.path.dirname(path))
-                    self._remove(os.path.dirname(run))
-            if not linux.is_gone(path):
-                raise OSError(f"{path} is still there")
-        self._husks.append(self.fd)
+        for link in ("etc", "bin"):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(link, dir_fd=self.fd)
+        os.rmdir(self.path)
+        if not linux.is_gone(self.path):
+            raise OSError(f"{self.path} is still there")
+        os.close(self.fd)
+        if self.key:
+            with _PARENTS[self.key.org]:
+                _remove_empty_parents(self.path)
 
 
 def _remove_empty_parents(slot: Path) -> None:
-    with contextlib.suppress(OSError):
-        os.rmdir(slot.parent)
-    with contextlib.suppress(OSError):
-        os.rmdir(slot.parent.parent)
+    for parent in (slot.parent, slot.parent.parent):
+        with contextlib.suppress(OSError):
+            os.rmdir(parent)
 
 
 class Slots:
-    def __init__(self, root: Root, helper: WorkspaceHelper) -> None:
-        self._runs = root.runs
-        self._pool = root.pool
-        self._helper = helper
-        self._husks: deque[int] = deque()
-
-    def drop_husks(self) -> None:
-        """Closes the descriptors of folders that have been emptied and removed. No answer needs to wait for that."""
-        with contextlib.suppress(IndexError):
-            while True:
-                os.close(self._husks.pop())
+    def __init__(self, pool: Path, runs: Path, make_workspace: MakeWorkspace) -> None:
+        self._pool = pool
+        self._runs = runs
+        self._make_workspace = make_workspace
 
     def acquire(self, uid: int | None) -> Slot:
         path = self._pool / secrets.token_hex(8)
         path.mkdir(0o700 if uid is None else 0o710)
         try:
-            return Slot(path, uid, self._helper, self._husks, is_claimed=False)
+            return Slot(path, uid, None, self._make_workspace)
         except OSError:
             path.rmdir()
             raise
-
-    def assign(self, slot: Slot, key: OperationKey) -> None:
-        """Only once bwrap has bound the folders: it finds them by path, and the mounts then follow them."""
-        org = f"{self._runs}/{key.org}"
-        path = Path(f"{org}/{key.run}/{key.op}")
-        with _PARENTS:
-            try:
-                for parent in (org, f"{org}/{key.run}"):
-                    with contextlib.suppress(FileExistsError):
-                        os.mkdir(parent, 0o711)
-                if not linux.is_gone(path):
-                    raise OSError(errno.EEXIST, "an earlier operation with these ids is still being cleaned up")
-                os.rename(slot.path, path)
-            except OSError:
-                _remove_empty_parents(path)
-                raise
-            slot.path, slot.is_claimed = path, True
 
     def sweep(self) -> Iterator[Slot]:
         """What an earlier supervisor left."""
         for path in [*self._runs.glob("*/*/*"), *self._pool.iterdir()]:
             group = path.lstat().st_gid
             uid = None if group == os.getegid() or not linux.is_privileged() else group
-            yield Slot(path, uid, self._helper, self._husks, is_claimed=path.parent != self._pool)
+            key = None if path.parent == self._pool else OperationKey(*path.parts[-3:])
+            yield Slot(path, uid, key, self._make_workspace)
         for parent in (*self._runs.glob("*/*"), *self._runs.glob("*")):
             with contextlib.suppress(OSError):
                 parent.rmdir()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hw_supervisor import linux
-from hw_supervisor.host.findings import ENFORCING, EVERY_MODE, Finding
+from hw_supervisor.policy.findings import ENFORCING, EVERY_MODE, Finding
 
 #: Byte N is locked while uid N is leased, by any supervisor on this host.
 LOCK_FILE = Path("/run/humanwork-sandbox/uids.lock")

@@ -4,66 +4,72 @@ They stop a runaway program. They do not stop a hostile one, which can act betwe
 hide usage in deleted files, so the result lists them as unenforced.
 """
 
-import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from hw_spec.limits import Limits
 from hw_spec.manifest import StorePolicy
 from hw_spec.reasons import Reason
 from hw_spec.result import Usage
 from hw_supervisor import linux
-from hw_supervisor.endings import over_limit
-from hw_supervisor.gate import Gate
-from hw_supervisor.launcher import Exit
-from hw_supervisor.resources import Applied, ComputeLease
+from hw_supervisor.linux.launcher import Exit
+from hw_supervisor.policy.caps import Caps, Tree
+from hw_supervisor.policy.endings import over_limit
+from hw_supervisor.resources import Applied, ComputeLease, Init, Lease
 from hw_supervisor.resources.slots import Slot
-from hw_supervisor.workspace import COMPLETE, Caps, Tree, read_record
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+#: bwrap counts towards pidsMax, but lies outside the user namespace in which the rlimit counts.
+_OUTSIDE = 1
 
 
-class WatchedCompute:
-    """It holds nothing, so it is its own lease."""
-
-    unenforced: tuple[str, ...] = ("cpuMax", "ioMax", "memoryMaxBytes")
+class WatchedProcesses:
     cgroup: int | None = None
     name: str | None = None
     killed = False
 
-    def prepare(self) -> None:
-        pass
+    def __init__(self) -> None:
+        self._most_tasks = 0
 
-    def acquire(self, uid: int | None) -> ComputeLease:
-        return self
+    def limit(self, limits: Limits, init: Init) -> Applied:
+        pids_max = init.limit_processes(limits.pids_max - _OUTSIDE) + _OUTSIDE
+        return {
+            "pids_max": pids_max,
+            "memory_max_bytes": limits.memory_max_bytes,
+            "cpu_max": limits.cpu_max,
+            "io_max": [],
+        }
 
-    def sweep(self) -> Iterator[tuple[int, ComputeLease]]:
-        return iter(())
-
-    def limit(self, limits: Limits, gate: Gate) -> Applied:
-        asked = {name: getattr(limits, name) for name in ("pids_max", "memory_max_bytes", "cpu_max")}
-        return asked | {"io_max": []}
-
-    def rlimits(self, limits: Limits) -> dict[str, int]:
-        # Counted in the sandbox's own user namespace, which bwrap is outside of.
-        return {"NPROC": limits.pids_max - 1}
-
-    def check(self, limits: Limits, gate: Gate | None, tmpfs_bytes: int) -> None:
+    def check(self, limits: Limits, init: Init | None, tmpfs_bytes: int) -> None:
         if tmpfs_bytes > limits.memory_max_bytes:
             raise over_limit(Reason.MEMORY_LIMIT, limits)
-        if gate is None:
+        if init is None:
             return
-        resident = {pid: _resident_bytes(gate, pid) for pid in os.listdir(gate.proc) if pid.isdigit()}
+        sizes = {pid: _size(init, pid) for pid in os.listdir(init.proc) if pid.isdigit()}
+        self._most_tasks = max(self._most_tasks, sum(size.threads for size in sizes.values()))
         # The cheap sum counts a page once for each process that shares it; confirm before killing.
-        if tmpfs_bytes + sum(resident.values()) > limits.memory_max_bytes:
-            shares = [_proportional_bytes(gate, pid, size) for pid, size in resident.items()]
+        if tmpfs_bytes + sum(size.resident_bytes for size in sizes.values()) > limits.memory_max_bytes:
+            shares = [_proportional_bytes(init, pid, size.resident_bytes) for pid, size in sizes.items()]
             private, shared = (sum(share[i] for share in shares) for i in (0, 1))
             if private + max(shared, tmpfs_bytes) > limits.memory_max_bytes:
                 raise over_limit(Reason.MEMORY_LIMIT, limits)
 
+    def remark(self, limits: Limits) -> str | None:
+        """The kernel keeps no count of forks that an rlimit refused, so this rests on what the polls saw."""
+        if self._most_tasks + _OUTSIDE < limits.pids_max:
+            return None
+        return (
+            f"It had reached its pidsMax of {limits.pids_max}, so it could start no more processes or threads: "
+            "start fewer, or raise limits.pidsMax."
+        )
+
     def kill(self) -> None:
         pass
+
+    def is_empty(self) -> bool:
+        return True
 
     def usage(self, ended: Exit | None) -> Usage:
         if ended is None or ended.code != 0:
@@ -74,16 +80,39 @@ class WatchedCompute:
         pass
 
 
-def _resident_bytes(gate: Gate, pid: str) -> int:
+class WatchedCompute:
+    unenforced: tuple[str, ...] = ("cpuMax", "ioMax", "memoryMaxBytes")
+
+    def prepare(self) -> None:
+        pass
+
+    def acquire(self, uid: int | None) -> ComputeLease:
+        return WatchedProcesses()
+
+    def acquire_for_helper(self, uid: int | None) -> ComputeLease:
+        return WatchedProcesses()
+
+    def sweep(self) -> Iterator[tuple[int, ComputeLease]]:
+        return iter(())
+
+
+class _Size(NamedTuple):
+    threads: int
+    resident_bytes: int
+
+
+def _size(init: Init, pid: str) -> _Size:
     try:
-        return int(linux.read_text(f"{pid}/statm", gate.proc).split()[1]) * _PAGE_BYTES
+        # The fields after the name, which the program chooses. proc_pid_stat(5) numbers the first of them 3.
+        fields = linux.read_text(f"{pid}/stat", init.proc).rpartition(")")[2].split()
+        return _Size(threads=int(fields[20 - 3]), resident_bytes=int(fields[24 - 3]) * _PAGE_BYTES)
     except (OSError, IndexError):
-        return 0
+        return _Size(0, 0)
 
 
-def _proportional_bytes(gate: Gate, pid: str, resident: int) -> tuple[int, int]:
+def _proportional_bytes(init: Init, pid: str, resident: int) -> tuple[int, int]:
     try:
-        table = linux.read_table(f"{pid}/smaps_rollup", gate.proc)
+        table = linux.read_table(f"{pid}/smaps_rollup", init.proc)
         return int(table["Pss_Anon"][0]) * 1024, int(table["Pss_Shmem"][0]) * 1024
     except PermissionError:
         return resident, 0
@@ -102,17 +131,15 @@ class WatchedFolders:
         }
 
     def used_bytes(self, tree: Tree, caps: Caps) -> int:
-        slot = self._slot
-        if tree in slot.removed:
+        try:
+            with os.scandir(self._slot.path / tree) as entries:
+                if next(entries, None) is None:
+                    return 0
+        except FileNotFoundError:  # it was empty, and has been removed
             return 0
-        with contextlib.suppress(PermissionError), os.scandir(slot.path / tree) as entries:
-            if next(entries, None) is None:
-                return 0
-        with slot.helper.walk("measure", slot.fd, slot.uid, tree, caps) as stream:
-            last = read_record(stream)
-        if last.kind != COMPLETE:
-            raise caps.passed(tree, last.kind)
-        return last.size
+        except PermissionError:
+            pass
+        return self._slot.workspace.measure(tree, caps)
 
     def release(self) -> None:
         pass
@@ -127,5 +154,8 @@ class WatchedDisk:
     def limit_store(self, folder: Path, policy: StorePolicy) -> None:
         pass
 
-    def sweep(self, after_crash: bool) -> None:
+    def sweep(self) -> Lease | None:
+        return None
+
+    def release_unused_stores(self) -> None:
         pass

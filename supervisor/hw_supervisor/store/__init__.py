@@ -1,4 +1,4 @@
-"""The files that a run keeps between its operations: inert copies, with a quota and a TTL.
+"""What a run keeps between its operations: inert copies of its files, and the outcome of each dispatch.
 
 stores/<org>/<run>/index.json     the truth: which path is which blob
 stores/<org>/<run>/files/blobs/   written once by the daemon, never changed

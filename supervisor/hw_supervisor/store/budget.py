@@ -4,11 +4,18 @@ import os
 import threading
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 from hw_spec.limits import MIB
-from hw_spec.reasons import Reason
-from hw_supervisor.endings import Ending
 from hw_supervisor.linux import BLOCK_BYTES
+from hw_supervisor.policy.endings import stores_full
+
+_CLOSED_MIN_BYTES = 64 * MIB
+
+
+class RunKey(NamedTuple):
+    org: str
+    run: str
 
 
 def blocks(size: int) -> int:
@@ -16,12 +23,17 @@ def blocks(size: int) -> int:
 
 
 class Budget:
+    """A closed run keeps only the record of its dispatches. That is counted apart, so closing frees all its room."""
+
     def __init__(self, folder: Path, max_bytes: int | None, org_share_percent: int) -> None:
         disk = os.statvfs(folder)
         self.max_bytes = max_bytes or disk.f_blocks * disk.f_frsize // 2
         self.used_bytes = 0
         self._org_max_bytes = self.max_bytes * org_share_percent // 100
+        self._closed_max_bytes = max(self.max_bytes // 4, _CLOSED_MIN_BYTES)
         self._by_org: Counter[str] = Counter()
+        self._open: Counter[RunKey] = Counter()
+        self._closed: dict[RunKey, int] = {}  # oldest first
         self._mutex = threading.Lock()
 
     def room(self, org: str) -> int:
@@ -31,26 +43,56 @@ class Budget:
         """Reads and cancels leave a few blocks each. They go on past the cap, so that a full run can be saved."""
         return self.room(org) < -max(MIB, self.max_bytes // 20)
 
-    def take(self, org: str, size: int) -> None:
+    def take(self, run: RunKey, size: int) -> None:
+        """Counts `size` bytes, or raises the Ending that says there is no room for them."""
         with self._mutex:
-            if size > max(self.room(org), 0):
-                raise spent()
-            self._add(org, size)
+            if size > max(self.room(run.org), 0):
+                raise stores_full()
+            self._add(run, size)
 
-    def add(self, org: str, size: int) -> None:
+    def add(self, run: RunKey, size: int) -> None:
         """Counts a change that is not refused."""
         with self._mutex:
-            self._add(org, size)
+            self._add(run, size)
 
-    def _add(self, org: str, size: int) -> None:
+    def close(self, run: RunKey) -> None:
+        with self._mutex:
+            if run not in self._closed:
+                size = self._open[run]
+                self._add(run, -size)
+                self._closed[run] = size
+
+    def is_closed(self, run: RunKey) -> bool:
+        return run in self._closed
+
+    def forget(self, run: RunKey) -> None:
+        with self._mutex:
+            self._closed.pop(run, None)
+            self._add(run, -self._open[run])
+
+    def surplus_closed_runs(self) -> list[RunKey]:
+        """The closed runs that must go before their TTL: the oldest of each org that has more than an equal share."""
+        with self._mutex:
+            closed = self._closed.copy()
+        by_org: Counter[str] = Counter()
+        for run, size in closed.items():
+            by_org[run.org] += size
+        excess, surplus = by_org.total() - self._closed_max_bytes, []
+        for run, size in closed.items():
+            if excess > 0 and by_org[run.org] * len(by_org) > self._closed_max_bytes:
+                surplus.append(run)
+                by_org[run.org] -= size
+                excess -= size
+        return surplus
+
+    def _add(self, run: RunKey, size: int) -> None:
+        if run in self._closed:
+            self._closed[run] += size
+            return
         self.used_bytes += size
-        self._by_org[org] += size
-        if not self._by_org[org]:
-            del self._by_org[org]
-
-
-def spent() -> Ending:
-    return Ending(
-        Reason.HOST_DISK_FULL,
-        "This worker's runs, or this org's, keep all that it allows. Close runs that are done, or use another worker.",
-    )
+        self._by_org[run.org] += size
+        self._open[run] += size
+        if not self._by_org[run.org]:
+            del self._by_org[run.org]
+        if not self._open[run]:
+            del self._open[run]

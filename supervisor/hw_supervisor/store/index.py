@@ -1,18 +1,20 @@
-"""A store's list of files, and its format on disk."""
+"""A store's list of files, in memory. A change costs the same however many files there are."""
 
+import bisect
+import hashlib
 import json
-import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
-from hw_spec.hashing import digest
+from hw_spec.limits import MIB
 from hw_supervisor.linux import BLOCK_BYTES
 from hw_supervisor.store.budget import blocks
 
-VERSION = 1
+#: A run with more entries than this is large: it gets views, and its changes are appended to its index.
+FEW_ENTRIES = 200
+_SMALL_BYTES = MIB
+_ROWS_AT_ONCE = 64
 
 
 class Stored(NamedTuple):
@@ -25,6 +27,8 @@ class Stored(NamedTuple):
 #: Stands under a name that ends in a slash, for a folder with no file in it.
 EMPTY_FOLDER = Stored("", 0, "", False)
 Files = Mapping[str, Stored]
+#: What each path becomes. None removes it.
+Change = Mapping[str, Stored | None]
 
 
 def parents(path: str) -> Iterator[str]:
@@ -43,68 +47,84 @@ def folders(paths: Iterable[str]) -> set[str]:
     return found
 
 
-@dataclass(frozen=True)
 class Index:
-    """One immutable state of a store."""
+    """Its run's lock guards it."""
 
-    store_id: str
-    specialist_id: str | None
-    files: Files = field(default_factory=dict)
-    closed: bool = False
+    def __init__(self, store_id: str, specialist_id: str | None, closed: bool = False) -> None:
+        self.store_id = store_id
+        self.specialist_id = specialist_id
+        self.closed = closed
+        self.files: dict[str, Stored] = {}
+        #: Each folder, with the number of entries anywhere below it.
+        self.folders: Counter[str] = Counter()
+        self.file_count = 0
+        self.size_bytes = 0
+        self._name_bytes = 0
+        self._sorted: list[str] = []
+        self._hash: str | None = None
 
-    @cached_property
-    def hash(self) -> str:
-        """The `inputHash`. For these values `json.dumps` gives the RFC 8785 form, and far faster."""
-        rows = [{"path": p, "sha256": f.sha256, "sizeBytes": f.size} for p, f in sorted(self.files.items()) if f.blob]
-        return digest(json.dumps(rows, ensure_ascii=False, separators=(",", ":")).encode())
+    @property
+    def is_small(self) -> bool:
+        """Small enough to be loaded, and to have all its bytes hashed, for each operation."""
+        return len(self.files) <= FEW_ENTRIES and self.size_bytes <= _SMALL_BYTES
 
-    @cached_property
-    def weight(self) -> int:
-        """Roughly how many bytes of memory it takes."""
-        return sum(400 + len(path) for path in self.files)
+    @property
+    def memory_bytes(self) -> int:
+        """Roughly what it takes in memory."""
+        return 4096 + 600 * len(self.files) + self._name_bytes
 
-    @cached_property
+    @property
     def overhead_bytes(self) -> int:
         """Roughly what it takes on the disk beside the files' content: itself, and the folders of one view."""
-        names = sum(128 + 2 * len(path.encode()) for path in self.files)
-        return blocks(names) + BLOCK_BYTES * (1 + len(folders(self.files)))
+        return blocks(128 * len(self.files) + 2 * self._name_bytes) + BLOCK_BYTES * (1 + len(self.folders))
 
-    def merged(self, new: Files) -> "Index":
-        """The last writer wins, also where a file takes a folder's name or a folder a file's."""
-        taken = folders(new)
-        kept = {
-            path: file
-            for path, file in self.files.items()
-            if path not in taken and not any(parent in new for parent in parents(path))
-        }
-        return replace(self, files=kept | dict(new))
+    @property
+    def hash(self) -> str:
+        """The `inputHash`: of `[{path, sha256, sizeBytes}]` in RFC 8785 form, which for these values is plain JSON."""
+        if self._hash is None:
+            total, separator = hashlib.sha256(b"["), b""
+            for start in range(0, len(self._sorted), _ROWS_AT_ONCE):
+                batch = ((path, self.files[path]) for path in self._sorted[start : start + _ROWS_AT_ONCE])
+                if rows := [{"path": path, "sha256": f.sha256, "sizeBytes": f.size} for path, f in batch if f.blob]:
+                    total.update(separator + json.dumps(rows, ensure_ascii=False, separators=(",", ":"))[1:-1].encode())
+                    separator = b","
+            total.update(b"]")
+            self._hash = f"sha256:{total.hexdigest()}"
+        return self._hash
 
-    def to_json(self) -> bytes:
-        value = {
-            "storeVersion": VERSION,
-            "storeId": self.store_id,
-            "specialistId": self.specialist_id,
-            "files": self.files,
-            "closed": self.closed,
-        }
-        return json.dumps(value).encode()
+    def starting_with(self, prefix: str, after: str = "") -> Iterator[str]:
+        """The paths that begin with `prefix` and sort after `after`, in order."""
+        first = max(bisect.bisect_left(self._sorted, prefix), bisect.bisect_right(self._sorted, after))
+        for position in range(first, len(self._sorted)):
+            if not self._sorted[position].startswith(prefix):
+                return
+            yield self._sorted[position]
 
-    def save(self, path: Path) -> None:
-        draft = path.with_suffix(".draft")
-        with draft.open("wb") as file:
-            file.write(self.to_json())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    def adding(self, new: Files) -> Change:
+        """The change that adds `new`. The last writer wins, also where a file takes a folder's name or the reverse."""
+        displaced = [folder for folder in folders(new) if folder in self.files]
+        displaced += [path for name in new if name in self.folders for path in self.starting_with(f"{name}/")]
+        return {**dict.fromkeys(displaced), **new}
 
-    @classmethod
-    def load(cls, path: Path) -> "Index":
-        """Raises ValueError for a file that is damaged, or from a newer release."""
-        try:
-            value = json.loads(path.read_bytes())
-            if value["storeVersion"] != VERSION:
-                raise ValueError(f"its format is version {value['storeVersion']!r}, from a newer release")
-            files = {name: Stored(*entry) for name, entry in value["files"].items()}
-            return cls(value["storeId"], value["specialistId"], files, value.get("closed", False))
-        except (KeyError, TypeError, AttributeError, json.JSONDecodeError):
-            raise ValueError("its index is damaged") from None
+    def apply(self, change: Change) -> Change:
+        """Returns the change that undoes it."""
+        undo = {path: self.files.get(path) for path in change}
+        for path, new in sorted(change.items()):
+            if old := self.files.pop(path, None):
+                del self._sorted[bisect.bisect_left(self._sorted, path)]
+                self._count(path, old, -1)
+            if new:
+                self.files[path] = new
+                bisect.insort(self._sorted, path)
+                self._count(path, new, 1)
+        self._hash = None
+        return undo
+
+    def _count(self, path: str, file: Stored, sign: int) -> None:
+        self.file_count += sign * bool(file.blob)
+        self.size_bytes += sign * file.size
+        self._name_bytes += sign * len(path.encode())
+        for parent in parents(path):
+            self.folders[parent] += sign
+            if not self.folders[parent]:
+                del self.folders[parent]

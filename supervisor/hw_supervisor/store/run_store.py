@@ -1,183 +1,230 @@
-"""One run's store: lending snapshots of it, and adding to it."""
+"""One run's files: showing them to a sandbox, and adding to them."""
 
 import contextlib
-import errno
-import hashlib
 import os
 import secrets
 import shutil
 import threading
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hw_spec.manifest import StorePolicy
 from hw_spec.reasons import Reason
 from hw_supervisor import linux
-from hw_supervisor.endings import Ending
-from hw_supervisor.resources import Disk
-from hw_supervisor.root import disk_is_full
-from hw_supervisor.store.budget import Budget, blocks
-from hw_supervisor.store.index import Files, Index, Stored, folders
+from hw_supervisor.locks import KeyedLocks
+from hw_supervisor.policy.endings import Ending
+from hw_supervisor.store import views
+from hw_supervisor.store.blobs import Blobs, damaged
+from hw_supervisor.store.budget import Budget, RunKey, blocks
+from hw_supervisor.store.index import FEW_ENTRIES, Change, Files, Index, Stored
+from hw_supervisor.store.index_file import IndexFile
+from hw_supervisor.store.views import View
 
-INDEX = "index.json"
+#: Chooses the paths that an operation is shown.
+Selection = Callable[[Index], Sequence[str]]
 
-
-@dataclass
-class View:
-    """A tree of hard links that shows `files`. It has one user at a time, so it never changes in use."""
-
-    path: Path
-    files: Files
-
-    def show(self, files: Files, blobs: Path) -> None:
-        if files is self.files:
-            return
-        had, needs = folders(self.files), folders(files)
-        for name, file in self.files.items():
-            if file.blob and files.get(name) != file:
-                os.unlink(f"{self.path}/{name}")
-        for name in sorted(had - needs, reverse=True):
-            os.rmdir(f"{self.path}/{name}")
-        for name in sorted(needs - had):
-            os.mkdir(f"{self.path}/{name}")
-        for name, file in files.items():
-            if file.blob and self.files.get(name) != file:
-                os.link(f"{blobs}/{file.blob}", f"{self.path}/{name}")
-        self.files = files
-
-    def move(self, path: Path) -> None:
-        self.path = self.path.rename(path)
+_SPARE_VIEW_SECONDS = 10
 
 
-@dataclass
-class Rules:
-    """What every store is held to. A reload changes the policy."""
+@dataclass(frozen=True)
+class Shared:
+    """What all the stores have in common."""
 
-    policy: StorePolicy
-    disk: Disk
+    #: A reload can change the policy.
+    policy: Callable[[], StorePolicy]
+    set_quota: Callable[[Path, StorePolicy], None]
     budget: Budget
+    #: By org. Each piece of bulk work takes its org's turn, so one org occupies one thread's worth of the daemon.
+    turns: KeyedLocks
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The run as one operation sees it."""
+
+    #: The `inputHash`, of the run's whole list of files.
+    hash: str
+    #: The files that were linked for this operation alone.
+    files: Files = field(default_factory=dict)
+    #: Or the tree that was lent to it, with all of them.
+    view: View | None = None
 
 
 class RunStore:
-    def __init__(self, path: Path, index: Index, rules: Rules) -> None:
+    def __init__(self, key: RunKey, path: Path, index: Index, file: IndexFile, shared: Shared) -> None:
+        self.key = key
         self.path = path
         self.index = index
-        self.users = 0
-        self._rules = rules
-        self._org = path.parent.name
-        self.name = self._org, path.name
-        self._idle: View | None = None
-        self._furnished = False
+        self._file = file
+        self._shared = shared
+        self._turn = shared.turns[key.org]
+        self.blobs = Blobs(path / "files/blobs", key, shared.budget, self._turn)
+        self._views_folder = path / "files/views"
+        self._views: weakref.WeakSet[View] = weakref.WeakSet()
+        self._idle_views: list[View] = []
+        self._is_prepared = False
         self._mutex = threading.Lock()
 
-    @cached_property
-    def _blobs(self) -> Path:
-        return self.path / "files/blobs"
+    @property
+    def is_large(self) -> bool:
+        return len(self.index.files) > FEW_ENTRIES
 
-    @cached_property
-    def _views(self) -> Path:
-        return self.path / "files/views"
-
-    def _furnish(self) -> None:
-        """Makes room for files on first need, and drops what a crash left unlisted."""
-        if self._furnished:
-            return
-        self._blobs.parent.mkdir(exist_ok=True)
-        self._rules.disk.limit_store(self._blobs.parent, self._rules.policy)
-        self._blobs.mkdir(exist_ok=True)
-        shutil.rmtree(self._views, ignore_errors=True)
-        self._views.mkdir()
-        for name in set(os.listdir(self._blobs)) - {file.blob for file in self.index.files.values()}:
-            (self._blobs / name).unlink()
-        self._furnished = True
-
-    def link_into(self, place: Path) -> Index:
-        """Makes the empty folder `place` a snapshot, at the cost of one link for each file."""
+    def link_into(self, place: Path, select: Selection | None) -> Snapshot:
+        """Links the selected files, or all of them, into the empty folder `place`. Raises the Ending for damage."""
         with self._mutex:
-            if self.index.files:
-                self._furnish()
-                View(place, {}).show(self.index.files, self._blobs)
-            return self.index
+            self._require_open()
+            files = {path: self.index.files[path] for path in (select(self.index) if select else self.index.files)}
+            if files:
+                self._prepare()
+                views.link(place, views.names_of(files), self.index, self.blobs.folder, self._turn)
+                self._require_intact(place, files)
+            return Snapshot(self.index.hash, files)
 
-    def unlink_from(self, place: Path, snapshot: Index) -> None:
-        View(place, snapshot.files).show({}, self._blobs)
+    def lend(self) -> Snapshot:
+        """A view of all the files, for a slot to move in. Raises the Ending for damage. `take_back` must follow."""
+        with self._mutex:
+            self._require_open()
+            self._prepare()
+            is_new = not self._idle_views
+            with self._within_quota():
+                view = View(self._views_folder / secrets.token_hex(8), self.index) if is_new else self._idle_views.pop()
+                try:
+                    view.update(self.index, self.blobs.folder, self._turn, is_new)
+                    self._require_intact(view.home, self.index.files)
+                except BaseException:
+                    shutil.rmtree(view.home, ignore_errors=True)
+                    raise
+            self._views.add(view)
+            return Snapshot(self.index.hash, view=view)
+
+    def take_back(self, view: View, place: Path | None) -> None:
+        """`place` is where a slot has the view, if one took it. A view that cannot be kept goes with that slot."""
+        with self._mutex, contextlib.suppress(OSError):
+            if place and linux.is_gone(view.home):
+                place.rename(view.home)
+            try:
+                view.update(self.index, self.blobs.folder, self._turn)  # lets go of replaced files
+            except OSError:
+                shutil.rmtree(view.home)
+            else:
+                view.idle_since = time.monotonic()
+                self._idle_views.append(view)
+
+    def drop_spare_views(self) -> None:
+        """Keeps one view, and those that operations running side by side have used lately."""
+        while len(self._idle_views) > 1 and self._mutex.acquire(blocking=False):
+            try:
+                if len(self._idle_views) < 2 or time.monotonic() - self._idle_views[0].idle_since < _SPARE_VIEW_SECONDS:
+                    return
+                spare = self._idle_views.pop(0)
+            finally:
+                self._mutex.release()
+            shutil.rmtree(spare.home, ignore_errors=True)
 
     def open_file(self, path: str, sha256: str) -> int | None:
-        """A descriptor of that file, if it still has this content."""
+        """A descriptor of that file, if the run still lists it with this hash."""
+        with self._mutex, contextlib.suppress(FileNotFoundError):
+            if (file := self.index.files.get(path)) and file.sha256 == sha256:
+                return os.open(self.blobs.folder / file.blob, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        return None
+
+    def write_blob(self, pieces: Iterable[bytes], size: int, executable: bool) -> Stored:
+        """Stores the content of a new file. It belongs to no path until `commit`."""
+        self._shared.budget.take(self.key, blocks(size))
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._shared.budget.add, self.key, -blocks(size))
+            with self._within_quota():
+                with self._mutex:
+                    self._require_open(keeping=True)
+                    self._prepare()
+                    name, file = self.blobs.create(executable)
+                on_failure.callback((self.blobs.folder / name).unlink, missing_ok=True)
+                stored = self.blobs.fill(name, file, pieces, executable)
+            on_failure.pop_all()
+        return stored
+
+    def commit(self, new: Files) -> None:
+        """Adds all of `new` durably, or raises and adds none of it."""
+        # Each by itself: syncfs would wait for every neighbour's throttled writes.
+        try:
+            if names := [file.blob for file in new.values() if file.blob]:
+                for path in (*(self.blobs.folder / name for name in names), self.blobs.folder):
+                    linux.flush(path)
+        except FileNotFoundError:
+            self._require_open(keeping=True)
+            raise
         with self._mutex:
-            file = self.index.files.get(path)
-            return os.open(self._blobs / file.blob, os.O_RDONLY) if file and file.sha256 == sha256 else None
+            self._require_open(keeping=True)
+            change = self.index.adding(new)
+            replaced = self._record(change)
+            for view in self._views:
+                view.outdated |= views.names_of(change)
+        self.blobs.discard(replaced.values())
 
     def close_for_good(self) -> None:
         """Deletes the files. The index stays until the TTL, so that a late dispatch finds the run closed."""
         with self._mutex:
-            self._furnish()
-            before, after = self.index, replace(self.index, files={}, closed=True)
-            self._save(after)
-            linux.flush(self.path)
-            self.discard(before.files.values())
-            if idle := self._idle:
-                self._idle = None
-                shutil.rmtree(idle.path)
+            before, after = self.index, Index(self.index.store_id, self.index.specialist_id, closed=True)
+            self._file.rewrite(after)
+            self.index = after
+            self._shared.budget.add(self.key, weigh_files(after) - weigh_files(before))
+            self._shared.budget.close(self.key)
+            self._idle_views.clear()
+            if not linux.is_gone(self.path / "files"):
+                shutil.rmtree(self.path / "files")
 
-    def lend(self, place: Path) -> tuple[Index, View | None]:
-        """Makes `place` a snapshot. The cost follows what changed, not what the store holds."""
+    def save_as_version_1(self) -> None:
         with self._mutex:
-            if not self.index.files:
-                place.mkdir()
-                return self.index, None
-            self._furnish()
-            view, self._idle = self._idle, None
-            if view is None:
-                view = View(self._views / secrets.token_hex(8), {})
-                view.path.mkdir()
-            try:
-                with self._within_quota():
-                    view.show(self.index.files, self._blobs)
-                view.move(place)
-            except BaseException:
-                shutil.rmtree(view.path, ignore_errors=True)
-                raise
-            return self.index, view
+            if not self._file.is_version_1:
+                self._file.rewrite(self.index)
 
-    def take_back(self, view: View, place: Path) -> None:
-        """Keeps one view for the next operation. Any other stays at `place`, where its slot took it, and goes too."""
-        view.path = place
-        with self._mutex, contextlib.suppress(OSError):
-            if self._idle is None and not self.index.closed:
-                view.move(self._views / secrets.token_hex(8))
-                self._idle = view
-                try:
-                    view.show(self.index.files, self._blobs)  # lets go of replaced files
-                except OSError:
-                    self._idle = None
-                    shutil.rmtree(view.path)
+    def _record(self, change: Change) -> Change:
+        """Applies the change in memory and on the disk, and returns what it replaced."""
+        index, policy, budget = self.index, self._shared.policy(), self._shared.budget
+        before = index.overhead_bytes
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(index.apply, replaced := index.apply(change))
+            if index.size_bytes > policy.max_bytes or index.file_count + len(index.folders) > policy.max_entries:
+                raise self._full()
+            budget.take(self.key, growth := index.overhead_bytes - before)
+            on_failure.callback(budget.add, self.key, -growth)
+            self._file.record(index, change)
+            on_failure.pop_all()
+        return replaced
 
-    def write_blob(self, chunks: Iterable[bytes], expected_bytes: int, executable: bool) -> Stored:
-        """A fresh file, with its size and hash taken from the bytes as they are written.
+    def _prepare(self) -> None:
+        """Makes the folders for files on first need, and drops what a crash left unlisted."""
+        if self._is_prepared and self.blobs.folder.is_dir() and self._views_folder.is_dir():
+            return
+        self.blobs.folder.parent.mkdir(exist_ok=True)
+        self._shared.set_quota(self.blobs.folder.parent, self._shared.policy())
+        self.blobs.folder.mkdir(exist_ok=True)
+        self._idle_views.clear()
+        shutil.rmtree(self._views_folder, ignore_errors=True)
+        self._views_folder.mkdir()
+        for name in set(os.listdir(self.blobs.folder)) - {file.blob for file in self.index.files.values()}:
+            with contextlib.suppress(IsADirectoryError):
+                (self.blobs.folder / name).unlink()
+        self._is_prepared = True
 
-        The input is bound read-only, but its mode is what `cp` gives a copy, so the owner may write.
-        """
-        with self._mutex:
-            self._furnish()
-        self._rules.budget.take(self._org, blocks(expected_bytes))
-        name, total, size = secrets.token_hex(12), hashlib.sha256(), 0
-        path = f"{self._blobs}/{name}"
-        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755 if executable else 0o644
-        try:
-            with self._within_quota(), open(os.open(path, flags, mode), "wb") as file:
-                for chunk in chunks:
-                    total.update(chunk)
-                    size += file.write(chunk)
-                file.flush()
-                linux.start_writeback(file.fileno())
-        except BaseException:
-            Path(path).unlink(missing_ok=True)
-            self._rules.budget.add(self._org, -blocks(expected_bytes))
-            raise
-        return Stored(name, size, "sha256:" + total.hexdigest(), executable)
+    def _require_intact(self, tree: Path, files: Files) -> None:
+        """Hashes every file of a small run. In a larger one, it hashes those whose size or mtime is new to us."""
+        suspects = [path for path, file in files.items() if file.blob]
+        if not self.index.is_small:
+            suspects, candidates = [], suspects
+            for batch in views.batches(candidates):
+                with self._turn:
+                    suspects += [path for path in batch if not self.blobs.is_unchanged(f"{tree}/{path}", files[path])]
+        if paths := [path for path in suspects if not self.blobs.is_intact(f"{tree}/{path}", files[path])]:
+            raise damaged(sorted(paths))
+
+    def _require_open(self, keeping: bool = False) -> None:
+        if self.index.closed:
+            consequence = "these files were not kept" if keeping else "nothing ran"
+            raise Ending(Reason.CANCELLED, f"The run was closed meanwhile, so {consequence}.")
 
     @contextlib.contextmanager
     def _within_quota(self) -> Iterator[None]:
@@ -185,53 +232,19 @@ class RunStore:
         try:
             yield
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT) and not disk_is_full(self.path):
+            if linux.is_out_of_space(error) and not linux.disk_is_full(self.path):
                 raise self._full() from None
             raise
 
-    def discard(self, files: Iterable[Stored]) -> None:
-        for file in files:
-            if file.blob:
-                (self._blobs / file.blob).unlink(missing_ok=True)
-                self._rules.budget.add(self._org, -blocks(file.size))
-
-    def commit(self, new: Files) -> None:
-        """Adds all of `new` durably, or none of it."""
-        with self._mutex:
-            before = self.index
-            try:
-                if before.closed:
-                    raise Ending(Reason.CANCELLED, "The run was closed meanwhile, so these files were not kept.")
-                self._furnish()
-                after = before.merged(new)
-                size = sum(file.size for file in after.files.values())
-                entries = sum(bool(file.blob) for file in after.files.values()) + len(folders(after.files))
-                if size > self._rules.policy.max_bytes or entries > self._rules.policy.max_entries:
-                    raise self._full()
-                # Each by itself: syncfs would wait for every neighbour's throttled writes.
-                for path in (*(self._blobs / file.blob for file in new.values() if file.blob), self._blobs):
-                    linux.flush(path)
-                self._save(after)
-            except BaseException:
-                self.discard(new.values())
-                raise
-            linux.flush(self.path)
-            self.discard(file for name, file in before.files.items() if after.files.get(name) is not file)
-
-    def _save(self, index: Index) -> None:
-        growth = index.overhead_bytes - self.index.overhead_bytes
-        self._rules.budget.take(self._org, growth)
-        try:
-            index.save(self.path / INDEX)
-        except BaseException:
-            self._rules.budget.add(self._org, -growth)
-            raise
-        self.index = index
-
     def _full(self) -> Ending:
-        policy = self._rules.policy
+        policy = self._shared.policy()
         return Ending(
             Reason.RUN_STORE_FULL,
             f"A run may keep {policy.max_bytes} bytes in {policy.max_entries} files and folders, so "
             "this operation's files were not kept. Overwrite large files with empty ones, or start a new run.",
         )
+
+
+def weigh_files(index: Index) -> int:
+    """What the budget counts for a run's files and their index."""
+    return index.overhead_bytes + sum(blocks(file.size) for file in index.files.values())

@@ -1,172 +1,241 @@
 """Every run's store: finding it, deciding who may use it, and expiring it."""
 
 import contextlib
+import logging
 import os
 import secrets
 import shutil
 import threading
 import time
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from hw_spec.dispatch import Dispatch, OperationKey
-from hw_spec.manifest import StorePolicy
+from hw_spec.limits import MIB
 from hw_spec.reasons import Reason
 from hw_supervisor import linux
-from hw_supervisor.endings import Ending
-from hw_supervisor.resources import Disk
-from hw_supervisor.store import outcomes
-from hw_supervisor.store.budget import Budget, blocks
+from hw_supervisor.locks import KeyedLocks
+from hw_supervisor.policy.endings import Ending
+from hw_supervisor.store import index_file
+from hw_supervisor.store.budget import RunKey
 from hw_supervisor.store.index import Index
-from hw_supervisor.store.outcomes import EXPIRED, Claim
-from hw_supervisor.store.run_store import INDEX, Rules, RunStore
+from hw_supervisor.store.index_file import IndexFile
+from hw_supervisor.store.outcomes import Claim, Outcomes
+from hw_supervisor.store.run_store import RunStore, Shared, weigh_files
 
-#: How many stores stay in memory while nobody uses them, and how much memory all but the latest may take.
-_IDLE_MAX, _IDLE_MAX_BYTES = 64, 64 << 20
-#: Holds `<org>~<anything>`. No id begins with a dot, or has a tilde.
+log = logging.getLogger(__name__)
+
+#: How many small stores stay in memory while nobody uses them. They are quick to load again.
+_IDLE_SMALL_MAX = 64
+#: Larger ones stay for this long, as far as they fit in this much memory.
+_IDLE_SECONDS, _IDLE_MAX_BYTES = 300, 512 * MIB
+#: Holds runs that are being deleted. No id begins with a dot.
 _EXPIRED = ".expired"
 
 
 class Stores:
-    def __init__(self, folder: Path, policy: StorePolicy, disk: Disk, budget: Budget) -> None:
+    def __init__(self, folder: Path, shared: Shared) -> None:
         self._folder = folder
-        self.budget = budget
-        self.rules = Rules(policy, disk, budget)
-        self.outcomes = outcomes.Outcomes(folder, budget)
-        self._loaded: dict[tuple[str, str], RunStore] = {}  # least recently used first
+        self._shared = shared
+        self.budget = shared.budget
+        self.outcomes = Outcomes(folder, shared.budget, shared.turns, lambda: shared.policy().results_max_bytes)
+        #: By run. Whoever makes, loads or retires a run's folder holds its lock.
+        self._locks = KeyedLocks()
+        #: Guards the tables below, and is never held over disk work.
         self._mutex = threading.Lock()
-        # Whoever makes, reads or retires a run's folder holds its org's, so a large index holds up few others.
-        self._org_locks = [threading.Lock() for _ in range(256)]
-        for path in folder.glob("*/*"):
-            index = _index_of(path)
-            budget.add(_org_of(path), _weigh(path, index))
-            if index and index.closed:  # a crash may have come before all of it was deleted
-                shutil.rmtree(path / "files", ignore_errors=True)
-                with contextlib.suppress(OSError):
-                    self.outcomes.drop_until(_org_of(path), path, (path / INDEX).stat().st_mtime_ns)
+        self._loaded: dict[RunKey, RunStore] = {}
+        self._users: Counter[RunKey] = Counter()
+        self._idle_since: dict[RunKey, float] = {}  # least recently used first
+        for key in self._runs_on_disk():
+            self._recover(key)
 
-    def _lock_of(self, org: str) -> threading.Lock:
-        return self._org_locks[hash(org) % len(self._org_locks)]
-
-    def open(self, dispatch: Dispatch) -> RunStore:
-        """Give it back with `close`."""
-        name = org, run = dispatch.org_id, dispatch.run_id
-        with self._lock_of(org):
-            self._retire_if_expired(org, run)
-            store = self._loaded.get(name) or self._load(f"{self._folder}/{org}/{run}")
-            if store and store.index.closed:
-                raise _lost("the run was closed")
-            if dispatch.store_id and (store is None or store.index.store_id != dispatch.store_id):
-                raise _lost("it has expired, or it lives on another worker")
-            store = store or self._create(org, run, dispatch.specialist_id)
-            if store.index.specialist_id != dispatch.specialist_id:
-                raise Ending(
-                    Reason.SPECIALIST_MISMATCH,
-                    "specialistId: this run belongs to the specialist of its first operation. Use another runId.",
-                )
+    @contextlib.contextmanager
+    def open(self, dispatch: Dispatch, to_close: bool = False) -> Iterator[RunStore]:
+        """The dispatch's store, made if this is the run's first. One with a damaged index opens only `to_close`."""
+        key = RunKey(dispatch.org_id, dispatch.run_id)
+        with self._locks[key]:
+            self._retire_if_expired(key)
+            try:
+                store = self._loaded.get(key) or self._load(key)
+            except index_file.FromNewerRelease:
+                raise _lost("its format is from a newer release") from None
+            except index_file.Damaged:
+                if not to_close:
+                    raise _lost("its index is damaged") from None
+                yield self._salvage(key, dispatch)  # under the lock, since nobody else may use it
+                return
+            store = self._authorized(store, dispatch) or self._create(key, dispatch.specialist_id)
             with self._mutex:
-                store.users += 1
-                self._loaded[name] = store
-            return store
-
-    def close(self, store: RunStore) -> None:
-        with contextlib.suppress(OSError):
-            os.utime(store.path)  # the TTL counts from here
-        with self._mutex:
-            store.users -= 1
-            self._loaded[store.name] = self._loaded.pop(store.name)
-
-    def forget_idle(self) -> None:
-        with self._mutex:
-            weight = 0
-            for count, idle in enumerate([store for store in reversed(self._loaded.values()) if not store.users]):
-                weight += idle.index.weight if count else 0
-                if count >= _IDLE_MAX or weight > _IDLE_MAX_BYTES:
-                    del self._loaded[idle.name]
+                self._loaded[key] = store
+                self._users[key] += 1
+                self._idle_since.pop(key, None)
+        try:
+            yield store
+        finally:
+            with contextlib.suppress(OSError):
+                os.utime(store.path)  # the TTL counts from here
+            with self._mutex:
+                self._users[key] -= 1
+                if not self._users[key]:
+                    del self._users[key]
+                    self._idle_since[key] = time.monotonic()
 
     def has(self, key: OperationKey) -> bool:
-        return (self._folder / key.org / key.run / INDEX).exists()
+        return self._folder.joinpath(key.org, key.run, index_file.NAME).exists()
 
     def claim_unopened(self, key: OperationKey, dispatch_hash: str) -> Claim:
         """For a dispatch that will not run, and so must not choose its run's specialist."""
-        with self._lock_of(key.org):
-            self._retire_if_expired(key.org, key.run)
+        run = RunKey(key.org, key.run)
+        with self._locks[run]:
+            self._retire_if_expired(run)
             claim = self.outcomes.claim(key, dispatch_hash)
             with contextlib.suppress(OSError):
-                os.utime(os.path.dirname(claim.folder))
+                os.utime(self._path(run))
             return claim
 
-    def keep(self, claim: Claim, result: bytes, store: RunStore | None, closes: bool) -> None:
-        """A run that has been closed keeps no output."""
-        was_closed = bool(store and store.index.closed)
-        self.outcomes.keep(claim, EXPIRED if was_closed and not closes else result)
-        with contextlib.suppress(OSError):
-            if store and store.index.closed and not was_closed:
-                self.outcomes.drop_all(claim)
-            self.outcomes.count(claim, len(result), self.rules.policy.results_max_bytes)
-
-    def _load(self, path: str) -> RunStore | None:
-        try:
-            # It is empty if a crash came as it was first written, before anyone was told its id.
-            if os.stat(f"{path}/{INDEX}").st_size:
-                return RunStore(Path(path), Index.load(Path(path, INDEX)), self.rules)
-        except FileNotFoundError:
-            pass
-        except ValueError as error:
-            raise _lost(str(error)) from None
-        return None
-
-    def _create(self, org: str, run: str, specialist_id: str | None) -> RunStore:
-        """Nothing is flushed: an empty store that a power cut loses is `run_store_lost`."""
-        index, path = Index(secrets.token_hex(16), specialist_id), f"{self._folder}/{org}/{run}"
-        linux.make_folders(path)
-        fd = os.open(f"{path}/{INDEX}", os.O_WRONLY | os.O_CREAT, 0o644)
-        try:
-            os.write(fd, index.to_json())
-        finally:
-            os.close(fd)
-        self.budget.add(org, index.overhead_bytes)
-        return RunStore(Path(path), index, self.rules)
-
-    def _retire_if_expired(self, org: str, run: str) -> None:
-        path, store = f"{self._folder}/{org}/{run}", self._loaded.get((org, run))
-        try:
-            if (store and store.users) or time.time() - os.stat(path).st_mtime <= self.rules.policy.ttl_seconds:
-                return
-        except FileNotFoundError:
-            return
-        (self._folder / _EXPIRED).mkdir(exist_ok=True)
-        os.rename(path, self._folder / _EXPIRED / f"{org}~{secrets.token_hex(8)}")
+    def unload_idle(self) -> None:
+        """Frees the memory and the spare views of stores that nobody uses."""
         with self._mutex:
-            self._loaded.pop((org, run), None)
-        with contextlib.suppress(OSError):
-            (self._folder / org).rmdir()
+            idle = [(self._loaded[key], since) for key, since in reversed(self._idle_since.items())]
+        small_count = large_bytes = 0
+        for store, since in idle:
+            if store.index.is_small:
+                stays = (small_count := small_count + 1) <= _IDLE_SMALL_MAX and not store.index.closed
+            else:
+                large_bytes += store.index.memory_bytes
+                stays = large_bytes <= _IDLE_MAX_BYTES and time.monotonic() - since < _IDLE_SECONDS
+            if not stays:
+                self._unload(store, since)
+        for store in list(self._loaded.values()):
+            store.drop_spare_views()
+
+    def save_as_version_1(self) -> None:
+        """At a clean stop, so that an earlier release can open every store after a rollback."""
+        for store in list(self._loaded.values()):
+            with contextlib.suppress(OSError), _keeping_its_age(store.path):
+                store.save_as_version_1()
 
     def expire(self) -> None:
-        for path in list(self._folder.glob("[!.]*/*")):
-            with self._lock_of(path.parent.name):
-                self._retire_if_expired(path.parent.name, path.name)
+        surplus = set(self.budget.surplus_closed_runs())
+        for key in self._runs_on_disk():
+            if key in surplus or self._has_expired(key):
+                with self._locks[key]:
+                    if key in surplus or self._has_expired(key):
+                        self._retire(key)
         for path in list(self._folder.glob(f"{_EXPIRED}/*")):
-            size = _weigh(path, _index_of(path))
-            shutil.rmtree(path)
-            self.budget.add(_org_of(path), -size)
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _path(self, key: RunKey) -> Path:
+        return self._folder.joinpath(*key)
+
+    def _runs_on_disk(self) -> list[RunKey]:
+        """Oldest first."""
+        paths = sorted((path for path in self._folder.glob("[!.]*/*") if path.is_dir()), key=_mtime)
+        return [RunKey(path.parent.name, path.name) for path in paths]
+
+    def _recover(self, key: RunKey) -> None:
+        """At the start: counts a run in the budget, and finishes what a crash cut short."""
+        self.budget.add(key, self.outcomes.weigh(key))
+        try:
+            if not (store := self._load(key)):
+                return
+            self.budget.add(key, weigh_files(store.index))
+            with _keeping_its_age(store.path):
+                store.save_as_version_1()
+                if store.index.closed:
+                    self.budget.close(key)
+                    shutil.rmtree(store.path / "files", ignore_errors=True)
+                    # The closing's own result was written after the index, and stays.
+                    self.outcomes.drop_older_than(key, (store.path / index_file.NAME).stat().st_mtime_ns)
+        except (index_file.Damaged, index_file.FromNewerRelease, OSError) as error:
+            log.warning("the store of %r cannot be used: %s", "/".join(key), type(error).__name__)
+
+    def _load(self, key: RunKey) -> RunStore | None:
+        path = self._path(key)
+        if index := (file := IndexFile(path)).load():
+            return RunStore(key, path, index, file, self._shared)
+        # With no files either, a crash came as it was first written, before anyone was told its id.
+        if os.path.lexists(path / "files"):
+            raise index_file.Damaged
+        return None
+
+    def _create(self, key: RunKey, specialist_id: str | None) -> RunStore:
+        path, index = self._path(key), Index(secrets.token_hex(16), specialist_id)
+        linux.make_folders(str(path))
+        (file := IndexFile(path)).create(index)
+        self.budget.add(key, weigh_files(index))
+        return RunStore(key, path, index, file, self._shared)
+
+    def _salvage(self, key: RunKey, dispatch: Dispatch) -> RunStore:
+        """An empty stand-in for a store whose index cannot be read, so that its run can be closed."""
+        path, index = self._path(key), Index(dispatch.store_id or secrets.token_hex(16), dispatch.specialist_id)
+        shutil.rmtree(path / index_file.NAME, ignore_errors=True)  # if it has become a folder
+        self.budget.forget(key)
+        self.budget.add(key, self.outcomes.weigh(key) + weigh_files(index))
+        return RunStore(key, path, index, IndexFile(path), self._shared)
+
+    @staticmethod
+    def _authorized(store: RunStore | None, dispatch: Dispatch) -> RunStore | None:
+        if store and store.index.closed:
+            raise _lost("the run was closed")
+        if dispatch.store_id and (store is None or store.index.store_id != dispatch.store_id):
+            raise _lost("it has expired, or it lives on another worker")
+        if store and store.index.specialist_id != dispatch.specialist_id:
+            message = "specialistId: this run belongs to the specialist of its first operation. Use another runId."
+            raise Ending(Reason.SPECIALIST_MISMATCH, message)
+        return store
+
+    def _unload(self, store: RunStore, idle_since: float) -> None:
+        with self._locks[store.key]:
+            if self._idle_since.get(store.key) == idle_since:
+                with contextlib.suppress(OSError), _keeping_its_age(store.path):
+                    store.save_as_version_1()
+                self._forget(store.key)
+
+    def _has_expired(self, key: RunKey) -> bool:
+        return time.time() - _mtime(self._path(key)) > self._shared.policy().ttl_seconds
+
+    def _retire_if_expired(self, key: RunKey) -> None:
+        if self._has_expired(key):
+            self._retire(key)
+
+    def _retire(self, key: RunKey) -> None:
+        """Moves a run that nobody uses out of the way. `expire` deletes it."""
+        if key in self._users:
+            return
+        try:
+            (self._folder / _EXPIRED).mkdir(exist_ok=True)
+            os.rename(self._path(key), self._folder / _EXPIRED / f"{key.org}~{secrets.token_hex(8)}")
+        except OSError as error:
+            if not linux.is_out_of_space(error):
+                raise
+            shutil.rmtree(self._path(key))
+        self._forget(key)
+        self.budget.forget(key)
+        with contextlib.suppress(OSError):
+            (self._folder / key.org).rmdir()
+
+    def _forget(self, key: RunKey) -> None:
+        with self._mutex:
+            self._loaded.pop(key, None)
+            self._idle_since.pop(key, None)
 
 
-def _org_of(run: Path) -> str:
-    return run.name.partition("~")[0] if run.parent.name == _EXPIRED else run.parent.name
+def _mtime(path: Path) -> float:
+    """A run's folder has the time of its last use. One that is not there counts as new."""
+    try:
+        return os.stat(path).st_mtime
+    except (FileNotFoundError, NotADirectoryError):
+        return time.time()
 
 
-def _index_of(run: Path) -> Index | None:
-    with contextlib.suppress(OSError, ValueError):
-        return Index.load(run / INDEX)
-    return None
-
-
-def _weigh(run: Path, index: Index | None) -> int:
-    """What the budget has counted for this run."""
-    size = outcomes.weigh(run)
-    if index:
-        size += index.overhead_bytes + sum(blocks(file.size) for file in index.files.values())
-    return size
+@contextlib.contextmanager
+def _keeping_its_age(folder: Path) -> Iterator[None]:
+    """Housekeeping in a run's folder is no use of the run, so it does not restart the TTL."""
+    status = folder.stat()
+    yield
+    os.utime(folder, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def _lost(cause: str) -> Ending:

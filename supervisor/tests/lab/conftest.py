@@ -20,7 +20,10 @@ from hw_client.stack import DevelopmentStack
 from hw_spec.config import Config
 from hw_spec.dispatch import HANDLER_ARGS, Dispatch
 from hw_spec.result import Result
-from hw_supervisor import binaries, daemon, manifests, seccomp
+from hw_supervisor import manifests
+from hw_supervisor.daemon import server
+from hw_supervisor.host import binaries
+from hw_supervisor.sandbox import seccomp
 
 FORMAT = {"xfs": "mkfs.xfs -q", "ext4": "mkfs.ext4 -q -O quota,project"}
 
@@ -66,7 +69,7 @@ class Rig(DevelopmentStack):
                 logging.basicConfig(level=logging.WARNING, force=True)
                 if before:
                     before()
-                daemon.serve(config)
+                server.serve(config)
             except BaseException:
                 traceback.print_exc()
             finally:
@@ -108,7 +111,12 @@ class Rig(DevelopmentStack):
             return float(re.search(rb"\nhw_pool_waiting (.*)", response.read())[1])
 
     def leftovers(self):
-        return [*self.root.glob("runs/*"), *self.root.glob("pool/*"), *self.cgroup.glob("op-*"), *self.slot_projects()]
+        return [
+            *self.root.glob("runs/*"),
+            *self.root.glob("pool/*"),
+            *self.cgroup.glob("*-[0-9]*"),
+            *self.slot_projects(),
+        ]
 
 
 @pytest.fixture(scope="session")

@@ -10,8 +10,9 @@ import sys
 import pytest
 
 from hw_client.client import WorkerError
-from hw_supervisor import binaries, supervisor
-from hw_supervisor.operation import Operation
+from hw_supervisor.daemon import supervisor
+from hw_supervisor.host import binaries, readiness
+from hw_supervisor.scheduling import registry
 
 pytestmark = pytest.mark.lab
 
@@ -23,7 +24,7 @@ ARGV = ["mawk", 'BEGIN { print 1 > "ran"; close("ran"); system("sleep 600 & slee
 
 def at_each_step(act):
     """Prepares a supervisor to call `act` with each new point that it passes once it has a dispatch."""
-    seen, prefix, perform = set(), f"{binaries.PACKAGE}/", Operation.perform
+    seen, prefix, perform = set(), f"{binaries.PACKAGE}/", registry.perform
 
     def hook(frame, event, _):
         code = frame.f_code
@@ -33,16 +34,17 @@ def at_each_step(act):
                 seen.add(point)
                 act(point)
 
-    def traced(operation):
+    def traced(*arguments):
         sys.setprofile(hook)
         try:
-            return perform(operation)
+            return perform(*arguments)
         finally:
             sys.setprofile(None)
 
     def install():
-        Operation.perform = traced
-        supervisor._CHECK_SECONDS = 3600  # housekeeping runs beside an operation, and is no step of it
+        registry.perform = traced
+        supervisor._CHORE_SECONDS = 3600  # housekeeping runs beside an operation, and is no step of it
+        readiness._STALE_SECONDS = 3600
 
     return install
 
@@ -85,7 +87,7 @@ def test_sigkill_at_every_step(rig, share, record_property):
     text = rig.prepare().manifest.read_text()
     rig.manifest.write_text(re.sub(r"copies = \[.*?\]", "", text, flags=re.DOTALL).replace('"awk"', '"mawk"'))
     points = census(rig)
-    before_go = set(points[: points.index("sandbox.py:Sandbox.go:call") + 1])
+    before_go = set(points[: points.index("sandbox/process.py:Sandbox.go:call") + 1])
     entries, exits = ([point for point in points if point.endswith(event)] for event in ("call", "return"))
     enough = entries + exits[:: len(exits) // max(KILLS_AT_LEAST - len(entries), 20)]
     assert len(enough) >= KILLS_AT_LEAST
@@ -112,7 +114,7 @@ def test_sigkill_at_every_step(rig, share, record_property):
 
 def test_sigkill_while_a_waiting_sandbox_is_claimed(rig, eventually):
     rig.prepare()
-    for point in ("slots.py:Slots.assign:call", "slots.py:Slots.assign:return"):
+    for point in ("slots.py:Slot.move:call", "slots.py:Slot.move:return"):
         rig.serve(dying_at(f"resources/{point}"), pool_size=2)
         eventually(lambda: rig.waiting() == 2)
         with pytest.raises(WorkerError, match="503"):

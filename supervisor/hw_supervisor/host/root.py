@@ -1,0 +1,67 @@
+"""The sandbox root: the one folder that the supervisor writes to.
+
+layout-version   marks the folder as ours, and is locked while a supervisor uses it
+runtime/         the native programs and each runtime's /etc, made anew at every start
+signing-key.pem  the host key, unless the configuration names another
+reserve/         room that is kept free, so that a run can be closed on a full disk
+pool/            one slot for each sandbox that waits for an operation
+runs/            one slot for each operation in flight
+stores/          the files and the results that runs keep
+"""
+
+import fcntl
+import os
+import shutil
+from pathlib import Path
+
+from hw_spec.errors import refuse
+
+_MARKER = "layout-version"
+_VERSION = b"1\n"
+
+
+class Root:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.runtime = self.path / "runtime"
+        self.runs = self.path / "runs"
+        self.pool = self.path / "pool"
+        self.reserve = self.path / "reserve"
+        self.stores = self.path / "stores"
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = self._claim()
+            # A leased uid may pass through to its own slot, and list nothing on the way.
+            self.path.chmod(0o711)
+            shutil.rmtree(self.runtime, ignore_errors=True)
+            self.runtime.mkdir(0o711)
+            self.runs.mkdir(0o711, exist_ok=True)
+            self.pool.mkdir(0o711, exist_ok=True)
+            self.stores.mkdir(0o700, exist_ok=True)
+        except OSError as error:
+            message = f"cannot use {error.filename or path}: {error.strerror}; choose a folder that is yours"
+            raise refuse("supervisor.root", message) from None
+
+    def _claim(self) -> int:
+        """Start-up deletes what it finds in runs/, so the folder must be ours and ours alone."""
+        names = set(os.listdir(self.path)) - {"lost+found", "aquota.project"}
+        if names and _MARKER not in names:
+            raise refuse("supervisor.root", f"{self.path} holds other files; choose an empty or a new folder")
+        if self.path.stat().st_uid != os.geteuid():
+            raise refuse("supervisor.root", f"{self.path} belongs to another user; chown it, or choose another")
+        fd = os.open(self.path / _MARKER, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(fd)
+            message = f"another supervisor is using {self.path}; stop it, or choose another folder"
+            raise refuse("supervisor.root", message) from None
+        if not (version := os.read(fd, 64)):
+            os.write(fd, _VERSION)
+        elif version != _VERSION:
+            os.close(fd)
+            raise refuse("supervisor.root", f"a newer release wrote {self.path}; upgrade, or choose another")
+        return fd
+
+    def close(self) -> None:
+        os.close(self._lock)

@@ -1,0 +1,74 @@
+"""Step 3: record the dispatch, get a sandbox to the gate, and give it this operation's files, limits and network."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from hw_spec.reasons import Reason
+from hw_supervisor.network.path import ProxyPath
+from hw_supervisor.operation.failures import as_ending
+from hw_supervisor.operation.launch import LaunchFailed, apply_limits, launch
+from hw_supervisor.operation.parts import Parts, Scheduler
+from hw_supervisor.operation.values import AtGate, Claimed, Confinement, Ended, Held, Planned, Resources
+from hw_supervisor.store.views import View
+
+#: After one of these, a trial sandbox shows whether the host can launch at all.
+_HOST_FAILURES = (Reason.LAUNCH_FAILED, Reason.SECCOMP_FAILED, Reason.LANDLOCK_FAILED)
+
+
+def hold(parts: Parts, scheduler: Scheduler, planned: Planned, scope: ExitStack) -> Held | Ended:
+    admitted = planned.admitted
+    request, terms, selection = admitted.request, admitted.terms, admitted.kind.selection()
+    claimed, snapshot, resources = None, None, Resources()  # as far as it has come, for an early ending
+    try:
+        claimed = _claim(parts, planned, scope)
+
+        # All of a large run is shown through a view, which must be in the slot before the launch. Fewer files are
+        # linked in afterwards, so the sandbox can come from the pool. Both ways check the files for damage.
+        if terms.reads_store and selection is None and claimed.store.is_large:
+            snapshot = claimed.store.lend()
+        box = _get_sandbox(parts, scheduler, planned, snapshot.view if snapshot else None)
+        resources = box.resources
+        if isinstance(box, LaunchFailed):
+            raise box.error
+        if terms.reads_store and snapshot is None:
+            snapshot = claimed.store.link_into(box.slot.input, selection)
+        request.control.report_progress("hold", uid=box.slot.uid, pid=box.gate.pid, cgroup=box.compute.name)
+
+        limits, proxy = apply_limits(parts, box, terms.caps), None
+        if terms.network == "proxy-only":
+            claimed.claim.flush()  # what it does on the network outlasts a power cut, so the claim must too
+            resources = replace(resources, proxy_path=(path := ProxyPath(parts.network)))
+            proxy = path.build(box.gate.netns, box.gate.routes, terms.egress)
+    except Exception as error:
+        ending = as_ending(error, request.dispatch.key)
+        parts.readiness.needs_trial |= ending.reason in _HOST_FAILURES
+        return Ended(request, admitted.catalog, ending, admitted.clearance, claimed, snapshot, resources)
+
+    confinement = Confinement(
+        bwrap=box.bwrap,
+        profile_hash=box.profile.hash,
+        seccomp_hash=box.seccomp_hash,
+        landlock_abi=box.gate.landlock_abi,
+        host_uid=box.gate.uid,
+        limits=limits,
+        network="proxy-only" if proxy else "off",
+        proxy=proxy,
+    )
+    return Held(planned, claimed, snapshot, box, confinement, resources)
+
+
+def _claim(parts: Parts, planned: Planned, scope: ExitStack) -> Claimed:
+    request = planned.admitted.request
+    store = scope.enter_context(parts.stores.open(request.dispatch, to_close=planned.admitted.kind.closes_run))
+    claim = parts.stores.outcomes.claim(request.dispatch.key, request.dispatch_hash)
+    scope.callback(claim.close)
+    return Claimed(store, claim)
+
+
+def _get_sandbox(parts: Parts, scheduler: Scheduler, planned: Planned, view: View | None) -> AtGate | LaunchFailed:
+    admitted = planned.admitted
+    catalog, bwrap, request = admitted.catalog, admitted.clearance.bwrap, admitted.request
+    if view is None and (waiting := scheduler.take_from_pool(catalog, planned.profile, bwrap)):
+        return waiting
+    with parts.launches[request.dispatch.org_id]:
+        return launch(parts, catalog, planned.profile, bwrap, request.control, view)

@@ -1,0 +1,74 @@
+"""What the steps work with. `daemon/wiring.py` chooses the parts once, by the mode, so no step asks for the mode."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from hw_spec.config import SupervisorConfig
+from hw_spec.dispatch import OperationKey
+from hw_spec.dsse import SigningKey
+from hw_supervisor.host.binaries import Binary
+from hw_supervisor.host.bwrap import Bwrap
+from hw_supervisor.host.readiness import Readiness
+from hw_supervisor.host.reserve import Reserve
+from hw_supervisor.host.root import Root
+from hw_supervisor.linux.launcher import Launcher
+from hw_supervisor.locks import KeyedLocks
+from hw_supervisor.network.path import Network
+from hw_supervisor.operation.values import AtGate, Request, Resources
+from hw_supervisor.policy.profile import Profile
+from hw_supervisor.resources import Compute, Disk
+from hw_supervisor.resources.slots import Slots
+from hw_supervisor.resources.uids import LeasedUids, OwnUid
+from hw_supervisor.runtimes.catalog import Catalog, CurrentCatalog
+from hw_supervisor.sandbox.seccomp import Filter
+from hw_supervisor.store.stores import Stores
+
+
+@dataclass(frozen=True)
+class Parts:
+    config: SupervisorConfig
+    root: Root
+    #: The host key. Only `result.sign` signs with it.
+    key: SigningKey
+    build_id: str
+    current: CurrentCatalog
+    readiness: Readiness
+    reserve: Reserve
+    stores: Stores
+
+    launcher: Launcher
+    #: The native programs, by name, with the hashes of their bytes.
+    natives: dict[str, Binary]
+    #: The argv of each program in `hw_helpers`, by name.
+    helpers: dict[str, list[str]]
+    #: The filter, or why there is none.
+    seccomp: Filter | str
+    uids: LeasedUids | OwnUid
+    slots: Slots
+    compute: Compute
+    disk: Disk
+    network: Network
+
+    #: By org. Each piece of bulk work takes its org's turn, so that one org cannot crowd the others out of the daemon.
+    turns: KeyedLocks
+    #: By org. Hundreds of launches at once finish no sooner than a few at a time, and would starve everything else.
+    launches: KeyedLocks
+
+    @property
+    def unenforced(self) -> list[str]:
+        """The limits that the kernel does not hold in this mode."""
+        return sorted((*self.uids.unenforced, *self.compute.unenforced, *self.disk.unenforced))
+
+
+class Scheduler(Protocol):
+    """What an operation needs from `scheduling/`."""
+
+    def place(self, request: Request, memory_bytes: int) -> AbstractContextManager[None]:
+        """Waits for a place among the running operations. Raises Refusal, or the order to stop."""
+
+    def take_from_pool(self, catalog: Catalog, profile: Profile, bwrap: Bwrap) -> AtGate | None:
+        """A sandbox that was started ahead of time with exactly these, if one waits. It is given out only once."""
+
+    def retry_cleanup(self, key: OperationKey | None, left: Resources, failure: str) -> None:
+        """Takes over what could not be released, and goes on trying."""

@@ -1,0 +1,136 @@
+"""Builds a result from what was observed, and signs it. Nothing else uses the host key.
+
+docs/evidence.md says what each field rests on. `hw_spec.result.Result` is the model of the same fields.
+"""
+
+import contextlib
+from typing import Any
+
+import hw_spec
+from hw_spec import receipt, versions
+from hw_spec.reasons import Reason
+from hw_spec.result import BACKENDS
+from hw_supervisor import linux
+from hw_supervisor.locks import Lock
+from hw_supervisor.operation import streamed
+from hw_supervisor.operation.parts import Parts
+from hw_supervisor.operation.release import Released
+from hw_supervisor.operation.values import Confinement, Output, SignedResult
+from hw_supervisor.policy.admission import requested_network
+from hw_supervisor.sandbox.streams import Capture
+
+
+def sign(parts: Parts, released: Released, duration_ms: int) -> SignedResult:
+    """The receipt signs every other field. Those that could tell a secret are signed as salted digests, or seals."""
+    dispatch = released.request.dispatch
+    turn = parts.turns[dispatch.org_id]
+
+    def seal(name: str, value: object, nonce: str | None) -> str:
+        return receipt.seal_pieces(name, streamed.canonical(value, turn), nonce)
+
+    newest = {
+        "schemaVersion": versions.NEWEST,
+        **_outcome(parts, released, duration_ms),
+        **_output(released.output, turn),
+        **_build(parts, released),
+        **_confinement(released.confinement),
+        "unenforced": parts.unenforced,
+        "landlock": _landlock(released),
+        **_cleanup(parts, released),
+    }
+    result = versions.in_version(newest, dispatch.schema_version)
+    result["receipt"] = parts.key.sign_to_wire(receipt.PAYLOAD_TYPE, receipt.statement(result, dispatch.nonce, seal))
+    return SignedResult(*streamed.document(result, turn))
+
+
+def _outcome(parts: Parts, released: Released, duration_ms: int) -> dict[str, Any]:
+    dispatch, ending = released.request.dispatch, released.ending
+    return {
+        "orgId": dispatch.org_id,
+        "runId": dispatch.run_id,
+        "opId": dispatch.op_id,
+        "mode": parts.config.mode,
+        "status": ending.reason.status if ending else "ok",
+        "reason": ending.reason.value if ending else None,
+        "message": _unicode(ending.message) if ending else None,
+        "durationMs": duration_ms,
+        "dispatchHash": released.request.dispatch_hash,
+        "requestedNetwork": requested_network(dispatch, released.catalog.manifest),
+        "storeId": released.claimed.store.index.store_id if released.claimed else None,
+        "inputHash": released.snapshot.hash if released.snapshot else None,
+    }
+
+
+def _output(output: Output, turn: Lock) -> dict[str, Any]:
+    """The exit status, the streams and the payload come from inside the sandbox. They are reported, not vouched for."""
+    return {
+        "exitCode": output.exit_code,
+        "signal": output.signal,
+        **_stream("stdout", output.stdout, turn),
+        **_stream("stderr", output.stderr, turn),
+        "payload": output.payload,
+        "outputs": streamed.file_list(output.exported.files),
+        "skippedOutputs": [{"path": path, "reason": reason} for path, reason in output.exported.skipped],
+        "skippedOutputCount": output.exported.skipped_count,
+        "usage": output.usage.to_wire(),
+        "egress": output.egress.to_wire() if output.egress else None,
+    }
+
+
+def _stream(name: str, capture: Capture | None, turn: Lock) -> dict[str, Any]:
+    if capture is None:
+        return {name: "", f"{name}Base64": None, f"{name}Truncated": False}
+    text, exact = streamed.text_and_base64(capture.spool, capture.truncated, turn)
+    return {name: text, f"{name}Base64": exact, f"{name}Truncated": capture.truncated}
+
+
+def _build(parts: Parts, released: Released) -> dict[str, Any]:
+    loaded, clearance = released.catalog.checked.loaded, released.clearance
+    return {
+        "sandboxBackend": BACKENDS[parts.config.mode],
+        "supervisorVersion": hw_spec.__version__,
+        "supervisorBuildId": parts.build_id,
+        "capabilityShellHash": parts.natives["capability-shell"].hash,
+        "operationManifestHash": loaded.hash,
+        "manifestOverlayHash": loaded.overlay_hash,
+        "adrHash": clearance.adr_hash if clearance else None,
+        "amendmentHash": clearance.amendment_hash if clearance else None,
+    }
+
+
+def _confinement(seen: Confinement | None) -> dict[str, Any]:
+    """All null for an operation whose sandbox was never let go."""
+    return {
+        "bwrapVersion": seen and seen.bwrap.version,
+        "bwrapPath": seen and str(seen.bwrap.binary.path),
+        "bwrapHash": seen and seen.bwrap.binary.hash,
+        "sandboxProfileHash": seen and seen.profile_hash,
+        "seccompProfileHash": seen and seen.seccomp_hash,
+        "effectiveNetwork": seen and seen.network,
+        "proxy": seen and seen.proxy and seen.proxy.to_wire(),
+        "hostUid": seen and seen.host_uid,
+        "limits": seen and seen.limits.to_wire(),
+    }
+
+
+def _landlock(released: Released) -> dict[str, Any]:
+    if released.confinement and (abi := released.confinement.landlock_abi):
+        return {"available": True, "enabled": True, "abi": abi, "rulesetApplied": True, "reason": None}
+    absent = {"available": True, "enabled": False, "abi": None, "rulesetApplied": False, "reason": "apply_failed"}
+    with contextlib.suppress(OSError):
+        if not (offered := linux.landlock_abi()):
+            return absent | {"available": False, "reason": "kernel_unsupported"}
+        failed = released.ending is not None and released.ending.reason == Reason.LANDLOCK_FAILED
+        return absent | {"abi": offered, "reason": "apply_failed" if failed else "not_launched"}
+    return absent
+
+
+def _cleanup(parts: Parts, released: Released) -> dict[str, Any]:
+    cause = released.cleanup_failure
+    retry = {"cause": _unicode(cause), "ttlSeconds": parts.config.cleanup_ttl_seconds} if cause else None
+    return {"cleanup": released.cleanup.to_wire(), "cleanupRetry": retry}
+
+
+def _unicode(message: str) -> str:
+    """A path that is not UTF-8 must not keep a result from being signed."""
+    return message.encode(errors="backslashreplace").decode()

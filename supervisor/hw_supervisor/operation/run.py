@@ -1,0 +1,109 @@
+"""Step 4: say `go`, watch the sandbox, and see it end. This is the only step in which user code runs.
+
+The deadline is not kept here. The launcher (native/launcher.zig) starts the clock, opens the gate, kills the sandbox
+when its time is up, and reports whether that time had passed when the last process was gone. So it makes no
+difference to the outcome if this thread is late.
+"""
+
+import contextlib
+import time
+
+from hw_spec.reasons import Reason
+from hw_supervisor.operation.failures import as_ending
+from hw_supervisor.operation.parts import Parts
+from hw_supervisor.operation.values import AtGate, Ended, Exited, Held
+from hw_supervisor.policy.caps import TREES, Caps
+from hw_supervisor.policy.endings import Ending, over_limit
+from hw_supervisor.sandbox.process import Streams
+
+#: Caps are polled often at first, and less often as the operation goes on.
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.2
+#: A throttled process cannot even die until its next turn. This long after the deadline, we kill its cgroup too.
+_OVERDUE_SECONDS = 0.25
+
+
+def run(parts: Parts, held: Held) -> Exited | Ended:
+    admitted, box = held.planned.admitted, held.box
+    request, control = admitted.request, admitted.request.control
+    try:
+        streams = _connect(parts, held)
+        control.wake_with(box.sandbox.wake)
+        control.raise_if_stopped()
+    except Exception as error:
+        ending = as_ending(error, request.dispatch.key)
+        return Ended(request, admitted.catalog, ending, admitted.clearance, held.claimed, held.snapshot, held.resources)
+
+    stopped_for, is_overdue = None, False
+    try:
+        box.sandbox.go(admitted.terms.caps.limits.timeout_ms)
+        box.slot.move(parts.root.runs, request.dispatch.key)
+        limits, proxy = held.confinement.limits, held.confinement.proxy
+        control.report_progress(
+            "bind", slot=str(box.slot.path), memoryMaxBytes=limits.memory_max_bytes, lease=proxy and proxy.cidr
+        )
+        is_overdue = not _watch(held, streams)
+    except Exception as error:
+        stopped_for = as_ending(error, request.dispatch.key)
+
+    launcher = box.sandbox.child
+    if stopped_for or is_overdue or launcher.exit is None or launcher.exit.timed_out:
+        with contextlib.suppress(OSError):  # `stop` has the launcher do the same, and checks
+            box.compute.kill()
+    is_gone = box.sandbox.stop()
+    control.report_progress("run")
+    timed_out = is_overdue or (launcher.exit is not None and launcher.exit.timed_out)
+    return Exited(held, streams, stopped_for, timed_out, is_gone)
+
+
+def _connect(parts: Parts, held: Held) -> Streams:
+    admitted, call = held.planned.admitted, held.planned.call
+    control, stdio_max_bytes = admitted.request.control, admitted.terms.caps.limits.stdio_max_bytes
+    channel_bytes = admitted.kind.channel_bytes(admitted.terms)
+    streams = held.box.sandbox.connect(
+        request=call.to_json(held.confinement.proxy),
+        stdin=admitted.upload.spool if admitted.upload else call.stdin,
+        spools=parts.root.stores,
+        keep=(channel_bytes or stdio_max_bytes, stdio_max_bytes),
+        grew=control.notify,
+    )
+    control.live = ({} if channel_bytes else {"stdout": streams.stdout.spool}) | {"stderr": streams.stderr.spool}
+    return streams
+
+
+def _watch(held: Held, streams: Streams) -> bool:
+    """True once the sandbox has ended, and False if it is overdue. Raises the Ending for one that must be stopped."""
+    control, caps = held.planned.admitted.request.control, held.planned.admitted.terms.caps
+    overdue_at = time.monotonic() + caps.limits.timeout_ms / 1000 + _OVERDUE_SECONDS
+    pause = _FIRST_POLL_SECONDS
+    while not held.box.sandbox.wait(pause, enough=lambda: _flooded(streams, caps)):
+        control.check_callers()
+        control.raise_if_stopped()
+        check_streams(streams, caps)
+        if time.monotonic() >= overdue_at:
+            return held.box.sandbox.wait(0)
+        check_caps(held.box, caps, is_running=True)
+        pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
+    return True
+
+
+def _flooded(streams: Streams, caps: Caps) -> bool:
+    return any(s.truncated and s.total > caps.workspace.stdio_flood_bytes for s in (streams.stdout, streams.stderr))
+
+
+def check_streams(streams: Streams, caps: Caps) -> None:
+    """Raises for output that the disk did not take, or that has become a flood."""
+    for stream in (streams.stdout, streams.stderr):
+        if stream.failure:
+            raise OSError(*stream.failure.args)
+    if _flooded(streams, caps):
+        most = max(caps.workspace.stdio_flood_bytes, caps.limits.stdio_max_bytes)
+        advice = "print less, or write to a file in /workspace/output"
+        raise Ending(Reason.STDIO_FLOOD, f"The program printed more than {most} bytes: {advice}.")
+
+
+def check_caps(box: AtGate, caps: Caps, is_running: bool) -> None:
+    """Raises the Ending for a cap that has been passed. It is polled here, and `collect` asks once more at the end."""
+    in_tmpfs = box.gate.tmpfs_used_bytes()
+    if in_tmpfs + sum(box.quotas.used_bytes(tree, caps) for tree in TREES) > caps.limits.workspace_max_bytes:
+        raise over_limit(Reason.WORKSPACE_LIMIT, caps.limits)
+    box.compute.check(caps.limits, box.gate if is_running else None, in_tmpfs)

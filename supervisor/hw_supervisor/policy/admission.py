@@ -1,0 +1,98 @@
+"""Holds a dispatch to the manifest. Each function returns what the manifest grants, or raises the denial."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from hw_spec import allowlist
+from hw_spec.dispatch import Dispatch, Network
+from hw_spec.egress import EgressPolicy
+from hw_spec.errors import InputError
+from hw_spec.limits import LimitOverrides, Limits
+from hw_spec.manifest import Manifest, OperationEntry, Runtime
+from hw_spec.reasons import Reason
+from hw_spec.text import quoted, suggest
+from hw_supervisor.policy.caps import Caps
+from hw_supervisor.policy.endings import Ending
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the manifest grants one dispatch."""
+
+    #: Both None for an operation that launches no program.
+    runtime_name: str | None
+    runtime: Runtime | None
+    #: The absolute paths that may be launched.
+    allowlist: frozenset[str]
+    network: Network
+    egress: EgressPolicy
+    caps: Caps
+    reads_store: bool
+    writes_store: bool
+
+
+def handler_of(op: str, manifest: Manifest, handlers: Collection[str]) -> str:
+    entry = manifest.operations.get(op)
+    if entry is None:
+        advice = suggest(op, manifest.operations)
+        raise Ending(Reason.UNKNOWN_OPERATION, f"op: the manifest has no entry for {quoted(op)}; {advice}")
+    if entry.handler not in handlers:
+        raise Ending(
+            Reason.HANDLER_MISSING,
+            f"op: the manifest maps {quoted(op)} to the handler {quoted(entry.handler)}, which does not "
+            f"exist. The operator must correct it; {suggest(entry.handler, handlers)}",
+        )
+    return entry.handler
+
+
+def terms(dispatch: Dispatch, manifest: Manifest, program: str | None) -> Terms:
+    """`program` is the argv[0] that the operation launches, if it launches one."""
+    entry = manifest.operations[dispatch.op]
+    name = dispatch.runtime or entry.runtime or manifest.default_runtime
+    if name not in manifest.runtimes:
+        advice = suggest(name, manifest.runtimes)
+        raise Ending(Reason.UNKNOWN_RUNTIME, f"runtime: there is no {quoted(name)}; {advice}")
+    runtime = None if program is None else manifest.runtimes[name]
+    try:
+        allowed = allowlist.narrow(runtime, dispatch.executable_allowlist)
+    except InputError as error:
+        raise Ending(Reason.ALLOWLIST_WIDENED, str(error)) from None
+    network = _network(dispatch.op, requested_network(dispatch, manifest), entry)
+    limits = _limits(dispatch.limits or LimitOverrides(), manifest, runtime)
+    if program is not None:
+        try:
+            allowed.require(program)
+        except InputError as error:
+            raise Ending(Reason.EXECUTABLE_NOT_ALLOWED, str(error)) from None
+    return Terms(
+        runtime_name=name if runtime else None,
+        runtime=runtime,
+        allowlist=allowed.paths,
+        network=network,
+        egress=(runtime and runtime.egress) or manifest.egress,
+        caps=Caps(limits, manifest.workspace),
+        reads_store=entry.workspace != "write",
+        writes_store=entry.workspace != "read",
+    )
+
+
+def requested_network(dispatch: Dispatch, manifest: Manifest) -> Network:
+    entry = manifest.operations.get(dispatch.op)
+    return dispatch.network or (entry.networks[0] if entry else "off")
+
+
+def _network(op: str, network: Network, entry: OperationEntry) -> Network:
+    if network not in entry.networks:
+        advice = suggest("", entry.networks)
+        raise Ending(Reason.NETWORK_NOT_ALLOWED, f"network: {op} may not use {network!r}; {advice}")
+    return network
+
+
+def _limits(asked: LimitOverrides, manifest: Manifest, runtime: Runtime | None) -> Limits:
+    limits = (manifest.limits.overridden(runtime.limits) if runtime else manifest.limits).overridden(asked)
+    if above := limits.above(manifest.ceilings):
+        advice = "; ".join(f"limits.{name}: ask for at most {ceiling}" for name, ceiling in above.items())
+        raise Ending(Reason.LIMIT_ABOVE_CEILING, f"{advice}. Only the operator can raise a ceiling.")
+    # No part of the workspace can hold more than the whole.
+    parts = ("workspace_output_max_bytes", "workspace_logs_max_bytes")
+    return limits.model_copy(update={p: min(getattr(limits, p), limits.workspace_max_bytes) for p in parts})

@@ -1,0 +1,102 @@
+"""A sandbox's profile: bwrap's arguments, with every mount and Landlock rule.
+
+A profile names no operation, which is what allows a sandbox to be started before its operation arrives.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from hw_spec.hashing import canonical_digest
+from hw_supervisor.policy.caps import CAP_MARGIN_BYTES, whole_blocks
+
+SANDBOX_UID = 1000
+HOME = "/workspace/tmp/home"
+HOSTNAME = "sandbox"
+TMPFS_PATHS = ("/tmp", "/workspace/tmp", "/dev/shm")
+#: Descriptor 3 is the control socket, and 4 is the gate.
+SECCOMP_FD = 5
+
+#: The files of /etc that every sandbox has.
+ETC_FILES = {
+    "passwd": f"sandbox:x:{SANDBOX_UID}:{SANDBOX_UID}:Sandbox:{HOME}:/bin/sh\n",
+    "group": f"sandbox:x:{SANDBOX_UID}:\n",
+    "nsswitch.conf": "".join(f"{db}: files\n" for db in ("passwd", "group", "hosts", "protocols", "services")),
+    "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
+    # The run's files in /workspace/input have another owner, which git would distrust.
+    "gitconfig": "[user]\nname = Sandbox\nemail = sandbox@localhost\n[safe]\ndirectory = *\n",
+}
+
+_ISOLATION = (
+    *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup"),
+    *("--disable-userns", "--new-session", "--die-with-parent", "--as-pid-1", "--clearenv"),
+    *("--cap-drop", "ALL", "--seccomp", str(SECCOMP_FD)),
+    *("--uid", str(SANDBOX_UID), "--gid", str(SANDBOX_UID), "--hostname", HOSTNAME),
+)
+
+
+@dataclass(frozen=True, order=True)
+class Bind:
+    """`source` is the real host path that was checked; `target` is the name the runtime used."""
+
+    target: str
+    source: str
+
+
+@dataclass(frozen=True)
+class RuntimeRoot:
+    """A runtime as this host can provide it. The one with no name binds nothing."""
+
+    name: str | None = None
+    binds: tuple[Bind, ...] = ()
+    links: tuple[Bind, ...] = ()
+    copies: tuple[Bind, ...] = ()
+
+    @property
+    def etc_name(self) -> str:
+        return "etc" if self.name is None else f"etc-{self.name}"
+
+
+@dataclass(frozen=True)
+class Profile:
+    #: bwrap starts in the slot, so relative sources name the slot's folders.
+    arguments: tuple[str, ...]
+    #: The folder of the catalog that becomes /etc.
+    etc_name: str
+    hash: str
+    #: What it was built from.
+    runtime: str | None
+    workspace_max_bytes: int
+
+
+@lru_cache(maxsize=256)
+def build(root: RuntimeRoot, copies_hash: str | None, workspace_max_bytes: int) -> Profile:
+    """`copies_hash` covers what was copied into this runtime's /etc. It is None if nothing was."""
+    size = str(whole_blocks(workspace_max_bytes) + CAP_MARGIN_BYTES)
+    mounts = ["--proc", "/proc", "--dev", "/dev"]
+    for path in TMPFS_PATHS:
+        mounts += ["--size", size, "--tmpfs", path]
+    mounts += ["--dir", HOME, "--ro-bind", "etc", "/etc", "--ro-bind", "bin", "/runtime/bin"]
+    mounts += ["--ro-bind", "input", "/workspace/input"]
+    mounts += ["--bind", "output", "/workspace/output", "--bind", "logs", "/workspace/logs"]
+    for bind in root.binds:
+        mounts += ["--ro-bind", bind.source, bind.target]
+    for link in root.links:
+        mounts += ["--symlink", link.source, link.target]
+    # bwrap leaves both writable, and without a size.
+    mounts += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/"]
+
+    rules = {
+        "--list": ["/"],
+        "--read": ["/etc", "/proc"],
+        "--device": ["/dev"],
+        "--run": ["/runtime/bin", "/workspace/input", *(bind.target for bind in root.binds)],
+        "--write": ["/workspace/output", "/workspace/logs", *TMPFS_PATHS],
+        "--show": ["/proc/self/ns/net", "/proc", *TMPFS_PATHS],
+    }
+    init = [
+        "/runtime/bin/sandbox-init",
+        *(word for flag, paths in rules.items() for path in paths for word in (flag, path)),
+    ]
+    arguments = (*_ISOLATION, *mounts, "--", *init, "--", "/runtime/bin/capability-shell", "--protocol=json")
+    described = {"bwrap": arguments, "etc": ETC_FILES, "copies": copies_hash}
+    return Profile(arguments, root.etc_name, canonical_digest(described), root.name, workspace_max_bytes)

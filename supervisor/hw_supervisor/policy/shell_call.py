@@ -1,0 +1,73 @@
+"""What the capability-shell is asked to do once the gate opens. native/protocol.zig reads it."""
+
+import json
+import math
+from dataclasses import dataclass
+from string import Template
+from typing import Any
+
+from hw_spec.egress import ProxyEvidence
+from hw_spec.limits import MIB, Limits, cpu_share
+from hw_spec.manifest import Runtime
+from hw_supervisor.policy.admission import Terms
+from hw_supervisor.policy.profile import HOME
+
+#: The kernel opens a program's dynamic loader for execution too.
+_LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
+_RLIMITS = [{"resource": "NOFILE", "value": 8192}]
+_TLS_ROOTS = "/etc/ssl/certs/ca-certificates.crt"
+
+
+@dataclass(frozen=True)
+class ShellCall:
+    #: One of the shell's own handlers, and the fields of its request.
+    handler: str
+    request: dict[str, Any]
+    stdin: bytes = b""
+    #: For the handler that launches a program.
+    environment: dict[str, str] | None = None
+
+    def to_json(self, proxy: ProxyEvidence | None) -> bytes:
+        """The proxy's address is known only once a sandbox is held, so it joins the environment here."""
+        request = self.request
+        if self.environment is not None:
+            environment = _with_proxy(self.environment, proxy) if proxy else self.environment
+            request = request | {"env": [f"{name}={value}" for name, value in environment.items()]}
+        return json.dumps({self.handler: request}, ensure_ascii=False).encode()
+
+
+def launch(terms: Terms, argv: list[str], cwd: str, stdin: bytes) -> ShellCall:
+    """The call that runs a program. Without a runtime, its allowlist is empty and the shell refuses it."""
+    runtime = terms.runtime
+    request = {
+        "argv": argv,
+        "cwd": cwd,
+        "search": runtime.path if runtime else [],
+        "allowlist": sorted(terms.allowlist),
+        "helpers": [*runtime.helpers, *_LOADERS] if runtime else [],
+        "rlimits": _RLIMITS,
+    }
+    return ShellCall("exec_argv", request, stdin, _environment(runtime, terms.caps.limits) if runtime else {})
+
+
+def _environment(runtime: Runtime, limits: Limits) -> dict[str, str]:
+    memory = limits.memory_max_bytes // MIB
+    values = {"cpus": math.ceil(cpu_share(limits.cpu_max)), "memoryMiB": memory, "heapMiB": memory * 3 // 4}
+    base = {"HOME": HOME, "LANG": "C.UTF-8", "PATH": ":".join(runtime.path), "TMPDIR": "/tmp", "USER": "sandbox"}
+    return base | {name: Template(value).substitute(values) for name, value in runtime.env.items()}
+
+
+def _with_proxy(environment: dict[str, str], proxy: ProxyEvidence) -> dict[str, str]:
+    """Tells the usual clients about the proxy, and those that bring their own TLS roots about the host's."""
+    url = f"http://{proxy.host_ip}:{proxy.port}"
+    common = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1"}
+    roots = dict.fromkeys(("NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE"), _TLS_ROOTS)
+    java = [f"-D{scheme}.proxyHost={proxy.host_ip} -D{scheme}.proxyPort={proxy.port}" for scheme in ("http", "https")]
+    return {
+        **roots,
+        **environment,
+        **common,
+        **{name.upper(): value for name, value in common.items()},
+        "NODE_USE_ENV_PROXY": "1",
+        "JAVA_TOOL_OPTIONS": " ".join([environment.get("JAVA_TOOL_OPTIONS", ""), *java]).strip(),
+    }

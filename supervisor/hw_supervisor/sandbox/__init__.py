@@ -1,0 +1,1 @@
+"""One bwrap process tree: starting it, checking its walls at the gate, and moving its streams."""

@@ -1,0 +1,35 @@
+"""Joins the queue, the pool and the cleanup retries into the `Scheduler` that an operation uses."""
+
+import contextlib
+from collections.abc import Iterator
+
+from hw_spec.dispatch import OperationKey
+from hw_supervisor.host.bwrap import Bwrap
+from hw_supervisor.operation.parts import Parts
+from hw_supervisor.operation.values import AtGate, Request, Resources
+from hw_supervisor.policy.profile import Profile
+from hw_supervisor.runtimes.catalog import Catalog
+from hw_supervisor.scheduling.capacity import Capacity
+from hw_supervisor.scheduling.cleanups import Cleanups
+from hw_supervisor.scheduling.pool import Pool
+
+
+class HostScheduler:
+    def __init__(self, parts: Parts) -> None:
+        self.capacity = Capacity(parts.config)
+        self.cleanups = Cleanups(parts)
+        self.pool = Pool(parts, self.cleanups)
+
+    @contextlib.contextmanager
+    def place(self, request: Request, memory_bytes: int) -> Iterator[None]:
+        self.capacity.enter(request.dispatch.org_id, memory_bytes, request.size_bytes, request.control)
+        try:
+            yield
+        finally:
+            self.capacity.leave(request.dispatch.org_id, memory_bytes)
+
+    def take_from_pool(self, catalog: Catalog, profile: Profile, bwrap: Bwrap) -> AtGate | None:
+        return self.pool.take(catalog, profile, bwrap)
+
+    def retry_cleanup(self, key: OperationKey | None, left: Resources, failure: str) -> None:
+        self.cleanups.retry_later(key, left, failure)
