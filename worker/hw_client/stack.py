@@ -6,17 +6,16 @@ This module imports nothing heavy, so that the daemons can load while their owne
 import json
 import os
 import secrets
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from hw_client import stack_folder
 from hw_spec.errors import refuse
 
 if TYPE_CHECKING:
@@ -33,6 +32,8 @@ class StackError(Exception):
 
 
 class DevelopmentStack:
+    """Entering it starts the two daemons. Leaving it stops them, and removes its temporary `folder`."""
+
     def __init__(
         self,
         root: Path | None = None,
@@ -50,12 +51,13 @@ class DevelopmentStack:
         except (OSError, OverflowError) as error:
             raise refuse("--port", f"cannot listen on {port} ({error}); choose another, or 0 for any") from None
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
-        self.folder = Path(tempfile.mkdtemp(prefix="hw-sandbox-"))
-        self.folder.chmod(0o711)
+        stack_folder.sweep()
+        self._folder = stack_folder.StackFolder()
+        self.folder = self._folder.path
         self.root = Path(os.path.abspath(root or self.folder / "root"))
         self.socket = self.folder / "supervisor.sock"
         self.config = self.folder / "config.toml"
-        self.log = self.folder / "log"
+        self.log = self.folder / stack_folder.LOG
         self._settings = {"mode": "development", "root": str(self.root), **(settings or {})}
         self._worker = {"user": str(_WORKER_UID), **(worker or {})} if os.geteuid() == 0 else worker or {}
 
@@ -65,7 +67,6 @@ class DevelopmentStack:
             lines += [_setting(key, value) for key, value in self._settings.items()]
             lines += ["[worker]", *(_setting(key, value) for key, value in self._worker.items())]
             self.config.write_text("\n".join(lines), errors="replace")
-            self.log.touch(0o600)
             with self._listener:
                 self.start("worker", self._listener.fileno())
             self.start("supervisor")
@@ -79,14 +80,14 @@ class DevelopmentStack:
         return [sys.executable, "-P", "-m", f"hw_{daemon}", "serve", "--config", str(self.config)]
 
     def start(self, daemon: str, listen_fd: int | None = None) -> None:
-        """Each daemon stops when its stdin closes, so none outlives an owner that is killed."""
+        """Starts one daemon. It stops when its stdin closes, so it does not outlive an owner that is killed."""
         dropped = ("SANDBOX_WORKER_", "HUMANWORK_SANDBOX_ROOT", "NOTIFY_SOCKET")
         environment = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
         options = ["--stop-with-stdin"]
         if listen_fd is not None:
             options += ["--listen-fd", str(listen_fd)]
             environment["SANDBOX_WORKER_TOKEN"] = self.token
-        with self.log.open("ab") as log:
+        with self._folder.open_log() as log:
             self.processes[daemon] = subprocess.Popen(
                 [*self.command(daemon), *options],
                 stdin=subprocess.PIPE,
@@ -112,7 +113,7 @@ class DevelopmentStack:
                 time.sleep(0.01)
         except WorkerError as error:
             cause = str(error)
-            time.sleep(0.5)  # for the last words of a worker that is exiting
+            time.sleep(0.5)  # lets a worker that is exiting log why
         said = [_message(line) for line in self.log.read_text(errors="replace").splitlines() if '"info"' not in line]
         raise StackError("\n".join(["The development stack did not start:", *(said[-10:] or [cause])]))
 
@@ -140,7 +141,7 @@ class DevelopmentStack:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._folder.remove()
 
 
 def _setting(key: str, value: str | int) -> str:
