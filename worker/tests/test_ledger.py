@@ -3,6 +3,8 @@
 import base64
 import contextlib
 import hashlib
+import importlib
+import itertools
 import json
 import logging
 import os
@@ -15,6 +17,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 import sqlalchemy as sa
@@ -22,6 +25,7 @@ import sqlalchemy as sa
 from hw_client import Client, EvidenceRejected, IdsTaken, InputError, Ledger, LedgerError, WorkerError
 from hw_client.ledger import book, schema
 from hw_client.ledger.database import Database
+from hw_spec.reasons import Reason
 
 pytestmark = pytest.mark.xdist_group("ledger")
 
@@ -65,9 +69,7 @@ def postgres(eventually):
 def location(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "new folder?" / "ledger.sqlite3")
-    folder, admin = request.getfixturevalue("postgres")
-    admin.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
-    return f"postgresql://api:{PASSWORD}@/postgres?host={folder}"
+    return request.getfixturevalue("on_postgres")
 
 
 @pytest.fixture
@@ -221,7 +223,7 @@ def test_a_cleanup_that_is_still_being_retried_is_in_the_row(relay, ledger):
     assert row.faults(relay.policy.trusted_keys) == []
 
 
-def test_a_dispatch_that_is_sent_again_keeps_its_row_and_a_verified_result_is_never_replaced(relay, ledger):
+def test_a_dispatch_that_is_sent_again_keeps_its_row_and_a_success_is_never_replaced(relay, ledger):
     run = relay.client(relay.refuse(503), relay.forward, relay.refuse(429), relay.forge(exitCode=1), ledger=ledger).run(
         "o"
     )
@@ -235,6 +237,166 @@ def test_a_dispatch_that_is_sent_again_keeps_its_row_and_a_verified_result_is_ne
     with pytest.raises(IdsTaken, match="store what prepare"):
         run.exec(["true"], op_id=dispatch.op_id)
     assert outcomes(ledger) == [("succeeded", None), ("blocked", "http_409")]
+
+
+NO_SANDBOX = {"limits": None, "exit_code": None}
+DENIED = NO_SANDBOX | {"status": "denied", "reason": "unknown_runtime"}
+NEVER_STARTED = NO_SANDBOX | {"status": "error", "reason": "internal_error"}
+INTERRUPTED = NO_SANDBOX | {"status": "error", "reason": "interrupted"}
+EXPIRED = NO_SANDBOX | {"status": "error", "reason": "result_expired"}
+HALF_BUILT = {"status": "error", "reason": "internal_error", "exit_code": None}
+TIMED_OUT = {"status": "timeout", "reason": "timeout", "exit_code": None}
+DIED_AFTER_ITS_EXIT = {"status": "error", "reason": "sandbox_died"}
+
+
+def test_of_two_verified_results_the_row_keeps_the_one_that_shows_more_of_what_ran(relay, ledger):
+    run = relay.client().run("o")
+    ok, dispatch = run.exec(["true"]), run.prepare("run_close", {})
+    ranks = [[DENIED], [NEVER_STARTED], [INTERRUPTED, HALF_BUILT], [TIMED_OUT, DIED_AFTER_ITS_EXIT], [{}]]
+    endings = [(rank, ending) for rank, equals in enumerate(ranks) for ending in equals]
+    expected = []
+    for (rank, first), (later_rank, later) in itertools.product(endings, [*endings, (2, EXPIRED)]):
+        name = str(len(expected))
+        for ending in (first, later):
+            ledger.record_dispatch(dispatch, name, "")
+            result = ok.model_copy(update=ending | {"reason": ending.get("reason") and Reason(ending["reason"])})
+            ledger.record_result(name, result)
+        kept = later if later_rank > rank else first
+        expected.append((kept.get("reason"), kept.get("limits", True) is None))
+    assert [(row.reason, row.limits is None) for row in ledger.rows()] == expected
+
+
+def test_a_signed_failure_gives_way_when_the_dispatch_then_runs(relay, ledger):
+    failure = {"status": "error", "reason": "internal_error", "message": "Too many open files.", "exitCode": None}
+
+    def fail(turn):
+        turn.answer(200, relay.signed(turn, **failure))
+
+    run, history = relay.client(fail, relay.forward, fail, ledger=ledger).run("o"), []
+    dispatch = run.prepare("exec_argv", {"argv": ["true"]})
+    for _ in range(3):
+        run.send(dispatch)
+        history += outcomes(ledger)
+    assert history == [("failed", "internal_error"), ("succeeded", None), ("succeeded", None)]
+    assert next(ledger.rows()).faults(relay.policy.trusted_keys) == []
+
+
+def test_a_result_that_is_replaced_leaves_a_mark_if_it_may_have_run(relay, ledger):
+    run = relay.client().run("o")
+    ok, dispatch = run.exec(["true"]), run.prepare("run_close", {})
+    for name, ending in enumerate((DENIED, TIMED_OUT)):
+        ledger.record_dispatch(dispatch, str(name), "")  # two senders at once
+        for result in (ok.model_copy(update=ending | {"reason": Reason(ending["reason"])}), ok):
+            ledger.record_result(str(name), result)
+    assert [(row.outcome, row.may_have_run_before) for row in ledger.rows()] == [
+        ("succeeded", False),
+        ("succeeded", True),
+    ]
+
+
+AUDITOR = """
+import os, sys
+from hw_client import Ledger
+from hw_client.ledger import book
+Ledger(sys.argv[1] + ".own").close()  # loads everything while the checkout can still be read
+os.setgroups([]), os.setgid(65534), os.setuid(65534)
+select = book._select
+
+def select_then_wait(query, connection):
+    found = select(query, connection)
+    while pauses:
+        print(pauses.pop(), flush=True), input()
+    return found
+
+ledger, book._select = Ledger(sys.argv[1], create=False), select_then_wait
+for line in sys.stdin:
+    pauses = ["reading"] * line.startswith("slowly")
+    print(len(list(ledger.rows())), flush=True)
+"""
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("folder_mode", [0o755, 0o777])
+def test_an_auditor_who_may_only_read_follows_a_ledger_that_is_being_written(relay, open_folder, folder_mode):
+    def write(ledger, count):
+        for _ in range(count):
+            ledger.record_dispatch(dispatch, secrets.token_hex(64), "")
+
+    def tell(line):
+        print(line, file=auditor.stdin, flush=True)
+        return auditor.stdout.readline().strip()
+
+    dispatch, file = relay.client().run("o").prepare("run_close", {}), open_folder / "ledger"
+    with Ledger(file) as ledger:
+        write(ledger, 1)
+    file.chmod(0o644)
+    open_folder.chmod(folder_mode)
+    (link := open_folder / "link").symlink_to(file)
+    argv = [sys.executable, "-c", AUDITOR, link]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as auditor:
+        assert tell("now") == "1"
+        with Ledger(file) as ledger:
+            write(ledger, 100)
+            assert tell("now") == "101", "while the writer has it open"
+        assert tell("slowly") == "reading"
+        with Ledger(file) as ledger:
+            write(ledger, 100)
+        assert tell("go on") == "201", "a writer came and went during the read"
+    assert [path.name for path in open_folder.iterdir() if path.lstat().st_uid] == []
+
+
+@pytest.fixture
+def on_postgres(postgres):
+    folder, admin = postgres
+    admin.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+    return f"postgresql://api:{PASSWORD}@/postgres?host={folder}"
+
+
+@pytest.mark.parametrize(
+    ("options", "in_force"),
+    [
+        ("-csynchronous_commit=off", ["on", "30s", "20s", "1min"]),
+        ("-csynchronous_commit=remote_apply -cstatement_timeout=5s", ["remote_apply", "5s", "20s", "1min"]),
+    ],
+)
+def test_postgres_commits_durably_and_has_timeouts_in_every_transaction(on_postgres, options, in_force):
+    names = ("synchronous_commit", "statement_timeout", "lock_timeout", "idle_in_transaction_session_timeout")
+    with contextlib.closing(Database(f"{on_postgres}&options={quote(options)}&keepalives_idle=7")) as database:
+        for _ in range(2):
+            with database.transaction() as connection:
+                assert [connection.scalar(sa.text(f"SHOW {name}")) for name in names] == in_force
+                network = connection.connection.driver_connection.info.get_parameters()
+    assert (network["connect_timeout"], network["keepalives_count"], network["keepalives_idle"]) == ("10", "3", "7")
+
+
+def test_a_postgres_table_that_stays_locked_is_an_error_and_nothing_is_sent(relay, postgres, on_postgres, monkeypatch):
+    monkeypatch.setitem(importlib.import_module("hw_client.ledger.postgres")._SETTINGS, "lock_timeout", ("0", "100ms"))
+    with Ledger(on_postgres) as ledger, postgres[1].transaction():
+        postgres[1].execute("LOCK TABLE sandbox_ledger")
+        with pytest.raises(LedgerError, match="lock timeout"):
+            relay.client(ledger=ledger).run("o").exec(["true"])
+    assert relay.peers == []
+
+
+def test_a_postgres_server_that_hangs_is_given_up_on(on_postgres, monkeypatch):
+    def stop_the_backend(connection):
+        stopped.append(connection.scalar(sa.text("SELECT pg_backend_pid()")))
+        os.kill(stopped[-1], signal.SIGSTOP)
+
+    monkeypatch.setattr("hw_client.ledger.postgres._ANSWER_SECONDS", 2)
+    stopped, database = [], Database(on_postgres)
+    try:
+        with pytest.raises(LedgerError, match="did not answer within 2 seconds"):
+            database.read(stop_the_backend)
+        os.kill(
+            stopped_while_idle := database.read(lambda c: c.scalar(sa.text("SELECT pg_backend_pid()"))), signal.SIGSTOP
+        )
+        stopped.append(stopped_while_idle)
+        assert database.read(lambda connection: connection.scalar(sa.text("SELECT 1"))) == 1
+    finally:
+        database.close()
+        for pid in stopped:
+            os.kill(pid, signal.SIGCONT)
 
 
 def test_no_secret_reaches_the_database_or_a_log(request, relay, stack, ledger, location, sql, caplog, tmp_path):

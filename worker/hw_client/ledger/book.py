@@ -1,8 +1,9 @@
 """Writes and reads the ledger."""
 
+import functools
 import importlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -37,8 +38,7 @@ class Ledger:
         elif database.file and not os.path.exists(database.file):
             raise missing
         # Looking first lets an auditor open it without the right to write.
-        with database.transaction() as connection:
-            version = schema.version_of(connection, self.name)
+        version = database.read(lambda connection: schema.version_of(connection, self.name))
         if not (version or create):
             raise missing
         if version < len(schema.MIGRATIONS):
@@ -48,7 +48,7 @@ class Ledger:
         self._insert = insert(LEDGER).on_conflict_do_nothing(index_elements=["dispatch_hash"]).returning(LEDGER.c.id)
 
     def record_dispatch(self, dispatch: Dispatch, dispatch_hash: str, worker: str) -> bool:
-        """True if it was sent before, and may have run then."""
+        """Adds a pending row, unless the dispatch has one. Returns True if it was sent before, and may have run."""
         values = dispatch.model_dump(
             include={"org_id", "run_id", "op_id", "op", "runtime", "specialist_id"}, by_alias=False
         )
@@ -64,14 +64,21 @@ class Ledger:
             return bool(before)
 
     def record_result(self, dispatch_hash: str, result: Result, may_have_run_before: bool = False) -> None:
-        """`result` has been verified."""
+        """Records a verified result. It replaces an earlier one only if it shows more of what ran."""
+        values = rows.of_result(result)
         with self._database.transaction() as connection:
             if may_have_run_before:
                 connection.execute(_THE_ROW, {"hash": dispatch_hash, "may_have_run_before": True})
-            _settle(connection, dispatch_hash, rows.of_result(result))
+            if not _settle(connection, dispatch_hash, values):
+                _correct(connection, dispatch_hash, values)
+
+    def replace_unsent(self, dispatch_hash: str, replacement_hash: str) -> None:
+        """Gives the row of a dispatch that never left this process to the same request in another version."""
+        with self._database.transaction() as connection:
+            connection.execute(_THE_ROW, {"hash": dispatch_hash, "dispatch_hash": replacement_hash})
 
     def record_rejection(self, dispatch_hash: str, violations: Iterable[Violation]) -> None:
-        """The violations stay in the row, even if a verified result came before or comes after."""
+        """Records a rejected result. Its violations stay in the row, whatever result came before or comes after."""
         with self._database.transaction() as connection:
             _settle(connection, dispatch_hash, {"outcome": "unsandboxed", "standing": Standing.REJECTED})
             connection.execute(_THE_ROW, {"hash": dispatch_hash, "violations": rows.of_violations(violations)})
@@ -91,7 +98,7 @@ class Ledger:
         cleanup_retrying: bool = False,
         newest_first: bool = False,
     ) -> Iterator[Row]:
-        """Reads a page at a time. "unsandboxed" finds every row that was ever given a rejected result."""
+        """Yields the matching rows. "unsandboxed" finds every row that was ever given a rejected result."""
         if any(name and not (name.isascii() and name.isprintable()) for name in (org_id, run_id, op_id)):
             return  # no id is like that, and a driver may refuse to ask
         wanted = {"org_id": org_id, "run_id": run_id, "op_id": op_id, "id": row_id}
@@ -104,8 +111,7 @@ class Ledger:
             query = query.filter_by(cleanup_state="retrying")
         page = query = query.order_by(LEDGER.c.id.desc() if newest_first else LEDGER.c.id).limit(_PAGE_ROWS)
         while True:
-            with self._database.transaction() as connection:
-                found = [_row(values) for values in connection.execute(page).mappings()]
+            found = self._database.read(functools.partial(_select, page))
             yield from found
             if len(found) < _PAGE_ROWS:
                 return
@@ -121,10 +127,25 @@ class Ledger:
         self.close()
 
 
-def _settle(connection: sa.Connection, dispatch_hash: str, values: dict[str, Any]) -> None:
+def _settle(connection: sa.Connection, dispatch_hash: str, values: dict[str, Any]) -> bool:
+    """Gives the row this outcome if its own has a lower standing, and returns whether it had."""
     which = {"hash": dispatch_hash, "up_to": values["standing"] - 1}
-    connection.execute(_UP_TO_STANDING, _BLANK | values | {"settled_at": datetime.now(UTC)} | which)
+    return connection.execute(_UP_TO_STANDING, _BLANK | values | {"settled_at": datetime.now(UTC)} | which).rowcount > 0
 
 
-def _row(stored: Mapping[Any, Any]) -> Row:
-    return Row(**{name: value for name, value in stored.items() if name != "standing"})
+def _correct(connection: sa.Connection, dispatch_hash: str, values: dict[str, Any]) -> None:
+    """Replaces the row's verified result with another that shows more of what ran."""
+    query = sa.select(LEDGER).filter_by(dispatch_hash=dispatch_hash).with_for_update()
+    stored = connection.execute(query).mappings().first()
+    if stored is None or stored["receipt"] is None or rows.progress(values) <= rows.progress(stored):
+        return
+    kept = {
+        "standing": stored["standing"],
+        "may_have_run_before": stored["may_have_run_before"] or stored["status"] != "denied",
+    }
+    connection.execute(_THE_ROW, _BLANK | values | kept | {"settled_at": datetime.now(UTC), "hash": dispatch_hash})
+
+
+def _select(query: sa.Select[Any], connection: sa.Connection) -> list[Row]:
+    found = connection.execute(query).mappings()
+    return [Row(**{name: value for name, value in stored.items() if name != "standing"}) for stored in found]

@@ -44,6 +44,20 @@ _COPIED = (
 _IDENTITY = ("org_id", "run_id", "op_id", "dispatch_hash")
 #: The worker does not keep these results, or they only say that it no longer has the real one.
 _NOT_FINAL = (*NOT_KEPT, Reason.RESULT_EXPIRED)
+#: These say that the dispatch was taken before, and not how it ended.
+_OUTCOME_LOST = (Reason.INTERRUPTED, Reason.RESULT_EXPIRED)
+#: With these, a sandbox that was being built may have failed before its program began.
+_MAY_PRECEDE_THE_PROGRAM = (
+    Reason.LAUNCH_FAILED,
+    Reason.SECCOMP_FAILED,
+    Reason.LANDLOCK_FAILED,
+    Reason.SANDBOX_DIED,
+    Reason.PROXY_DIED,
+    Reason.HOST_DISK_FULL,
+    Reason.HOST_OUT_OF_MEMORY,
+    Reason.INTERNAL_ERROR,
+    Reason.CANCELLED,
+)
 _FIELD_NAMES = frozenset(map(to_camel, Result.model_fields))
 _VIOLATIONS_KEPT = 100
 
@@ -58,9 +72,19 @@ class Standing(IntEnum):
     FINAL = 4
 
 
+class Progress(IntEnum):
+    """How far a verified result shows that its operation got. Of two results for one dispatch, the further stays."""
+
+    DENIED = 0
+    NO_SANDBOX = 1
+    MAY_HAVE_RUN = 2
+    RAN = 3
+    SUCCEEDED = 4
+
+
 @dataclass(frozen=True)
 class Row:
-    """docs/ledger.md explains each column."""
+    """One dispatch and its outcome. docs/ledger.md explains each column."""
 
     id: int
     org_id: str
@@ -110,7 +134,7 @@ class Row:
         return {to_camel(name): _stamp(each) if isinstance(each, datetime) else each for name, each in values.items()}
 
     def faults(self, trusted_keys: Sequence[str]) -> list[str]:
-        """Why the row is not what a trusted supervisor signed. A row without a receipt may claim no result."""
+        """Lists how the row differs from what a trusted supervisor signed. With no receipt it may claim no result."""
         if not isinstance(self.dispatched_at, datetime) or not isinstance(self.settled_at, datetime | None):
             return ["one of its times is damaged"]
         if self.receipt is None:
@@ -133,7 +157,7 @@ def _stamp(moment: datetime) -> str:
 
 
 def _signed_columns(signed: Mapping[str, Any]) -> dict[str, Any]:
-    """From a result in wire form, or from the statement in its receipt."""
+    """Returns the signed columns of a result in wire form, or of the statement in its receipt."""
     # The verifier accepts an incomplete cleanup only while it is being retried.
     retry = signed["cleanupRetry"]
     return {name: signed[to_camel(name)] for name in _COPIED} | {
@@ -143,7 +167,18 @@ def _signed_columns(signed: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def progress(columns: Mapping[Any, Any]) -> Progress:
+    """Returns how far the result in these columns shows that its operation got."""
+    if columns["status"] in ("ok", "denied"):
+        return Progress.SUCCEEDED if columns["status"] == "ok" else Progress.DENIED
+    if columns["limits"] is None:
+        return Progress.MAY_HAVE_RUN if columns["reason"] in _OUTCOME_LOST else Progress.NO_SANDBOX
+    has_ended = columns["exit_code"] is not None or columns["signal"] is not None
+    return Progress.RAN if has_ended or columns["reason"] not in _MAY_PRECEDE_THE_PROGRAM else Progress.MAY_HAVE_RUN
+
+
 def of_result(result: Result) -> dict[str, Any]:
+    """Returns the columns that a verified result fills."""
     signed = result.model_dump(mode="json", include={*_COPIED, "cleanup_retry", "receipt"})
     return _signed_columns(signed) | {
         "standing": Standing.NOT_FINAL if result.reason in _NOT_FINAL and not result.limits else Standing.FINAL,
@@ -155,7 +190,7 @@ def of_result(result: Result) -> dict[str, Any]:
 
 
 def of_violations(violations: Iterable[Violation]) -> list[dict[str, str]]:
-    """Every part of a rejected result is an attacker's text, its keys too. Only names of our own are kept."""
+    """Returns the violations' codes and known field names. All else in a rejected result is an attacker's text."""
     named = ((str(violation.code), violation.field.partition(".")[0]) for violation in violations)
     kept = sorted({(code, field if field in _FIELD_NAMES else "") for code, field in named})
     return [{"code": code, "field": field} for code, field in kept[:_VIOLATIONS_KEPT]]

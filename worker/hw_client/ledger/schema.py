@@ -9,7 +9,7 @@ from hw_client.errors import LedgerError
 
 
 class _TimeAsText(sa.TypeDecorator[Any]):
-    """UTC. SQLite takes any text, and a damaged time must fail its own row's audit alone."""
+    """A time in UTC, stored as text. A damaged one is read as it is, so that it fails its own row's audit alone."""
 
     impl = sa.Text
     cache_ok = True
@@ -83,7 +83,7 @@ _VERSIONS = sa.Table(
 
 
 def version_of(connection: sa.Connection, name: str) -> int:
-    """0 for a database without a ledger."""
+    """Returns the version of the ledger's tables, or 0 if the database has none."""
     if not sa.inspect(connection).has_table(_VERSIONS.name):
         return 0
     version = int(connection.scalar(sa.select(sa.func.max(_VERSIONS.c.version))) or 0)
@@ -96,7 +96,7 @@ def version_of(connection: sa.Connection, name: str) -> int:
 
 
 def migrate(connection: sa.Connection, name: str) -> None:
-    """In the caller's transaction, so that a crash leaves the old version whole."""
+    """Brings the tables up to date in the caller's transaction, so that a crash leaves the old version whole."""
     dialect = connection.dialect.name
     connection.exec_driver_sql(_LOCKS[dialect])
     current = version_of(connection, name)
