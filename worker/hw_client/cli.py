@@ -1,4 +1,4 @@
-"""The `hw-sandbox` command. It starts a private stack first, and loads the rest while that starts."""
+"""The `hw-sandbox` command. Each subcommand imports what it needs when it runs."""
 
 import contextlib
 import os

@@ -6,14 +6,14 @@ import hashlib
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, Any
 
-from hw_client.connection import Broken, Parts
+from hw_client.file_hashes import Expected, FileHashes
 from hw_client.files import BLOCK_BYTES, Source
-from hw_client.link import Answer, Call, Link, Refused, Tally, Upload
 from hw_client.live import STREAMS, Events, Transcript, UnverifiedOutput
+from hw_client.sender import Attempts, Call, ErrorResponse, Reader, Sender
+from hw_client.transport import ConnectionFailed, Response, StreamedBody
 from hw_client.waiting import Waiter
-from hw_client.written import Expected, Written
 from hw_spec.dispatch import Dispatch, encode_base64
 from hw_spec.hashing import digest
 from hw_spec.limits import KIB, MIB
@@ -34,154 +34,160 @@ _EVENT_BYTES_PER_BYTE = 128
 
 
 @dataclass(frozen=True)
-class Sending:
-    """One dispatch on its way."""
+class Delivery:
+    """One dispatch, with everything that is needed to send it."""
 
-    link: Link
+    sender: Sender
     waiter: Waiter
     dispatch: Dispatch
+    #: The bytes that every attempt sends, the same parsed as JSON, and their `dispatchHash`.
     body: bytes
+    sent: dict[str, Any]
+    hash: str
     retry_seconds: float
     answer_max_bytes: int
-    tally: Tally = field(default_factory=Tally)
+    attempts: Attempts = field(default_factory=Attempts)
 
-    async def deliver(self, call: Call, read: Callable[[Answer], Awaitable[bytes]]) -> bytes:
-        return await self.link.call(call, read, self.retry_seconds, self.tally)
+    async def send(self, call: Call, read: Reader[bytes]) -> bytes:
+        return await self.sender.call(call, read, self.retry_seconds, self.attempts)
 
     def seconds(self, transfer_bytes: int = 0) -> float:
+        """Returns how long to wait for the whole answer."""
         timeout_ms = (self.dispatch.limits and self.dispatch.limits.timeout_ms) or _DEFAULT_TIMEOUT_MS
         return timeout_ms / 1000 + PATIENCE_SECONDS + transfer_bytes / _SLOWEST_BYTES_PER_SECOND
 
-    async def whole(self, answer: Answer) -> bytes:
-        return await answer.whole(self.answer_max_bytes)
+    async def read_result(self, response: Response) -> bytes:
+        return await response.read(self.answer_max_bytes)
 
 
 class Exchange:
-    """A dispatch out and a result back. The others add to it."""
+    """Sends a dispatch and takes its result. The subclasses carry more beside them."""
 
-    async def send(self, sending: Sending) -> bytes:
-        """The result, not yet verified."""
-        call = Call(OPS_ROUTE, sending.seconds(), sending.dispatch, sending.body)
-        return await sending.deliver(call, sending.whole)
+    async def send(self, delivery: Delivery) -> bytes:
+        """Returns the result's bytes, not yet verified."""
+        call = Call(OPS_ROUTE, delivery.seconds(), delivery.dispatch, delivery.body)
+        return await delivery.send(call, delivery.read_result)
 
-    async def conclude(self, sending: Sending, result: Result) -> None:
-        """Holds whatever travels beside the result to what was signed. Raises EvidenceRejected."""
+    async def conclude(self, delivery: Delivery, result: Result) -> None:
+        """Checks whatever travels beside the result against what was signed. Raises EvidenceRejected."""
 
 
-class Live(Exchange):
+class LiveExchange(Exchange):
+    """Passes the program's output to a callback while it runs."""
+
     def __init__(self, on_output: OnOutput) -> None:
         self._on_output = on_output
 
-    async def send(self, sending: Sending) -> bytes:
-        limits = sending.dispatch.limits
+    async def send(self, delivery: Delivery) -> bytes:
+        limits = delivery.dispatch.limits
         stdio_max_bytes = (limits and limits.stdio_max_bytes) or _STDIO_MAX_BYTES
         self._transcript = Transcript(stdio_max_bytes)
 
-        async def read(answer: Answer) -> bytes:
-            if not answer.headers.get("content-type", "").startswith(EVENT_STREAM):
-                return await sending.whole(answer)
-            in_all = sending.answer_max_bytes + stdio_max_bytes * _EVENT_BYTES_PER_BYTE
-            return await self._listen(answer, Events(sending.answer_max_bytes, in_all))
+        async def read(response: Response) -> bytes:
+            if not response.headers.get("Content-Type", "").startswith(EVENT_STREAM):
+                return await delivery.read_result(response)
+            in_all = delivery.answer_max_bytes + stdio_max_bytes * _EVENT_BYTES_PER_BYTE
+            return await self._read_events(response, Events(delivery.answer_max_bytes, in_all))
 
-        call = Call(OPS_ROUTE, sending.seconds(), sending.dispatch, sending.body, {"Accept": EVENT_STREAM})
-        return await sending.deliver(call, read)
+        call = Call(OPS_ROUTE, delivery.seconds(), delivery.dispatch, delivery.body, {"Accept": EVENT_STREAM})
+        return await delivery.send(call, read)
 
-    async def conclude(self, sending: Sending, result: Result) -> None:
-        for piece in self._transcript.rest(result):
+    async def conclude(self, delivery: Delivery, result: Result) -> None:
+        for piece in self._transcript.remainder(result):
             await self._show(piece)
 
-    async def _listen(self, answer: Answer, events: Events) -> bytes:
+    async def _read_events(self, response: Response, events: Events) -> bytes:
         self._transcript.rewind()
-        while part := await answer.receive():
+        while part := await response.receive():
             for name, data in events.feed(part):
                 if name == "result":
-                    with contextlib.suppress(Broken):
-                        await answer.receive()  # the end of the body, which lets the connection be used again
+                    with contextlib.suppress(ConnectionFailed):
+                        await response.receive()  # the end of the body, which lets the connection be used again
                     return data
                 if name == "problem":
-                    raise Refused.of(None, data)
-                if name in STREAMS and (piece := self._transcript.hear(name, data)):
+                    raise ErrorResponse.parse(None, data)
+                if name in STREAMS and (piece := self._transcript.add(name, data)):
                     await self._show(piece)
-        raise Broken("its events ended without a result")
+        raise ConnectionFailed("its events ended without a result")
 
     async def _show(self, piece: UnverifiedOutput) -> None:
         if inspect.isawaitable(answer := self._on_output(piece)):
             await answer
 
 
-class Uploading(Exchange):
+def exchange_for(on_output: OnOutput | None) -> Exchange:
+    return LiveExchange(on_output) if on_output else Exchange()
+
+
+class UploadExchange(Exchange):
+    """Sends a file's content as the request's body, and the dispatch in a header."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
 
-    async def send(self, sending: Sending) -> bytes:
-        def rewind() -> Parts:
-            offset = 0
-
-            async def part() -> bytes:
-                nonlocal offset
-                block = await sending.waiter.call(self._source.block_at, offset)
-                offset += len(block)
-                return block
-
-            return part
-
-        size, headers = self._source.size, {DISPATCH_HEADER: encode_base64(sending.body)}
-        call = Call(UPLOAD_ROUTE, sending.seconds(size), sending.dispatch, Upload(size, rewind), headers)
-        return await sending.deliver(call, sending.whole)
+    async def send(self, delivery: Delivery) -> bytes:
+        size, headers = self._source.size, {DISPATCH_HEADER: encode_base64(delivery.body)}
+        body = StreamedBody(size, self._source.block_at)
+        call = Call(UPLOAD_ROUTE, delivery.seconds(size), delivery.dispatch, body, headers)
+        return await delivery.send(call, delivery.read_result)
 
 
-class Learning(Exchange):
-    """Any other exchange, for a run that notes the files in each verified result, whatever fails afterwards."""
+class HashRecordingExchange(Exchange):
+    """Wraps another exchange, and notes the files' hashes in the verified result, whatever fails afterwards."""
 
-    def __init__(self, exchange: Exchange, written: Written) -> None:
-        self._exchange, self._written = exchange, written
+    def __init__(self, exchange: Exchange, hashes: FileHashes) -> None:
+        self._exchange, self._hashes = exchange, hashes
 
-    async def send(self, sending: Sending) -> bytes:
-        return await self._exchange.send(sending)
+    async def send(self, delivery: Delivery) -> bytes:
+        return await self._exchange.send(delivery)
 
-    async def conclude(self, sending: Sending, result: Result) -> None:
-        self._written.learn(sending.dispatch, result)
-        await self._exchange.conclude(sending, result)
+    async def conclude(self, delivery: Delivery, result: Result) -> None:
+        self._hashes.record_result(delivery.dispatch, result)
+        await self._exchange.conclude(delivery, result)
 
 
-class Reading(Exchange):
-    def __init__(self, written: Written, expected: Expected) -> None:
-        self._written, self._expected = written, expected
+class ReadExchange(Exchange):
+    """Takes a small file from the result itself, and checks that it is the one that the run expects."""
+
+    def __init__(self, hashes: FileHashes, expected: Expected) -> None:
+        self._hashes, self._expected = hashes, expected
         #: The whole file, if it fitted in the result.
         self.content: bytes | None = None
 
-    async def conclude(self, sending: Sending, result: Result) -> None:
+    async def conclude(self, delivery: Delivery, result: Result) -> None:
         if result.status == "ok" and result.payload and result.payload["eof"]:
             content = base64.b64decode(result.payload["contentBase64"])
-            await self._written.check(self._expected, digest(content), sending.waiter, sending.retry_seconds)
+            await self._hashes.check(self._expected, digest(content), delivery.waiter, delivery.retry_seconds)
             self.content = content
 
 
-class Downloading(Exchange):
-    def __init__(self, sink: IO[bytes], written: Written, expected: Expected) -> None:
-        self._sink, self._written, self._expected = sink, written, expected
+class DownloadExchange(Exchange):
+    """Fetches the content that the result describes with a second request, and checks it against the result."""
 
-    async def conclude(self, sending: Sending, result: Result) -> None:
+    def __init__(self, sink: IO[bytes], hashes: FileHashes, expected: Expected) -> None:
+        self._sink, self._hashes, self._expected = sink, hashes, expected
+
+    async def conclude(self, delivery: Delivery, result: Result) -> None:
         if result.status != "ok":
             return
         size, sha256 = (result.payload or {})["sizeBytes"], (result.payload or {})["sha256"]
-        await self._written.check(self._expected, sha256, sending.waiter, sending.retry_seconds)
+        await self._hashes.check(self._expected, sha256, delivery.waiter, delivery.retry_seconds)
 
-        async def read(answer: Answer) -> bool:
+        async def read(response: Response) -> bool:
             self._sink.seek(0)
             self._sink.truncate()
             left, total, block = size, hashlib.sha256(), bytearray()
-            while part := await answer.receive():
+            while part := await response.receive():
                 if (left := left - len(part)) < 0:
                     return False
                 total.update(part)
                 block += part
                 if len(block) >= BLOCK_BYTES or not left:
-                    await sending.waiter.call(self._sink.write, block)
+                    await delivery.waiter.call(self._sink.write, block)
                     block = bytearray()
             return not left and f"sha256:{total.hexdigest()}" == sha256
 
-        call = Call(DOWNLOAD_ROUTE, sending.seconds(size), sending.dispatch, sending.body)
-        if not await sending.link.call(call, read, sending.retry_seconds):
+        call = Call(DOWNLOAD_ROUTE, delivery.seconds(size), delivery.dispatch, delivery.body)
+        if not await delivery.sender.call(call, read, delivery.retry_seconds):
             message = "signs another size or hash than the content that the worker sent has"
             raise EvidenceRejected([Violation("download_mismatch", "payload", message)])

@@ -38,7 +38,10 @@ class Source:
 
 
 def measure(content: Location | IO[bytes], max_bytes: int, resources: contextlib.ExitStack) -> Source:
-    """The hash goes ahead of the content, so what cannot be read twice, like a pipe, is kept in a temporary file."""
+    """Reads the content once for its size and hash, which are sent ahead of it.
+
+    What cannot be read twice, such as a pipe, is copied to a temporary file that lasts as long as `resources`.
+    """
     name = os.fspath(content) if isinstance(content, str | os.PathLike) else "the content"
     if isinstance(content, io.TextIOBase):
         raise refuse("", "is open as text; open it with 'rb'", name)
@@ -65,7 +68,7 @@ def _open(content: Location | IO[bytes]) -> contextlib.AbstractContextManager[IO
 
 
 def _stated_size(file: IO[bytes]) -> int:
-    """0 where only reading can tell."""
+    """Returns the size that the file system states, or 0 where only reading can tell."""
     try:
         return os.fstat(file.fileno()).st_size
     except (OSError, AttributeError):
@@ -74,7 +77,7 @@ def _stated_size(file: IO[bytes]) -> int:
 
 @contextlib.contextmanager
 def replacing(path: Location, dir_fd: int | None = None) -> Iterator[IO[bytes]]:
-    """A file that takes the name only if the block ends well, so that none is half written. A private one stays so."""
+    """Gives a new file that replaces `path` only if the block ends well. It keeps the old file's permissions."""
     mode = 0o666
     with contextlib.suppress(FileNotFoundError):
         if not stat.S_ISREG(mode := os.stat(path, dir_fd=dir_fd).st_mode):

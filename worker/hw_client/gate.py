@@ -25,7 +25,7 @@ _ALLOWLIST_MAX = 256
 
 
 def check(request: Request, manifest: Manifest | None = None) -> Dispatch:
-    """The dispatch to send: with a nonce and, given the manifest, with the allowlist that it derives.
+    """Returns the dispatch to send: with a nonce and, given the manifest, with the allowlist that it derives.
 
     Raises InputError for a raw shell, an environment, or anything else that the wire or the manifest refuses.
     """
@@ -61,7 +61,7 @@ def _refuse_command_lines(fields: dict[str, Any]) -> None:
 
 
 def _argv_form(line: str) -> str:
-    """What to send in place of a command line."""
+    """Returns advice on what to send in place of a command line."""
     if len(line) <= _LINE_SHOWN_MAX and _SHELL_SYNTAX.search(_QUOTED.sub("", line)):
         return (
             "pipes, redirections, variables and wildcards need one, so send each program as an operation of its own, "
@@ -77,7 +77,7 @@ def _argv_form(line: str) -> str:
 
 
 def _allowlist(dispatch: Dispatch, manifest: Manifest) -> list[str] | None:
-    """None for an operation that names no program."""
+    """Returns the `executableAllowlist` to attach, or None for an operation that names no program."""
     entry = manifest.operations.get(dispatch.op)
     if entry is None:
         advice = suggest(dispatch.op, manifest.operations)

@@ -1,4 +1,4 @@
-"""Live output: reading the worker's events, and holding them to the signed result afterwards. No I/O."""
+"""Live output: reading the worker's events, and checking them against the signed result afterwards. No I/O."""
 
 import base64
 import codecs
@@ -35,7 +35,7 @@ class Events:
         self._line, self._data, self._name = bytearray(), bytearray(), ""
 
     def feed(self, part: bytes) -> Iterator[tuple[str, bytes]]:
-        """The name and data of each event that this part completes."""
+        """Yields the name and data of each event that this part completes."""
         self._left -= len(part)
         if self._left < 0 or len(self._line) + len(self._data) + len(part) > self._max_bytes:
             raise WorkerError(f"The worker's answer is longer than the limit of {self._max_bytes} bytes.")
@@ -55,7 +55,7 @@ class Events:
 
 
 class Transcript:
-    """What the caller has been shown. Each byte is shown once, however often the dispatch is sent."""
+    """Keeps the output that the caller has seen, so that each byte is shown once however often a dispatch is sent."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -64,28 +64,29 @@ class Transcript:
         self.rewind()
 
     def rewind(self) -> None:
-        """Each attempt's events begin at the first byte."""
-        self._heard = dict.fromkeys(STREAMS, 0)
+        """Gets ready for another attempt, whose events begin at the first byte again."""
+        self._received = dict.fromkeys(STREAMS, 0)
 
-    def hear(self, stream: Stream, event: bytes) -> UnverifiedOutput | None:
+    def add(self, stream: Stream, event: bytes) -> UnverifiedOutput | None:
+        """Takes one event's data, and returns the output in it that has not been shown yet."""
         try:
             check_value_count(event, _OUTPUT_MAX_VALUES)
             data = base64.b64decode(LiveOutput.from_json(event).base64, validate=True)
         except ValueError:
             raise _rejected(stream, "has a live event that is not base64 in JSON") from None
         known = self._known[stream]
-        known += data[len(known) - self._heard[stream] :]
-        self._heard[stream] += len(data)
-        if self._heard[stream] > self._max_bytes:
+        known += data[len(known) - self._received[stream] :]
+        self._received[stream] += len(data)
+        if self._received[stream] > self._max_bytes:
             raise _rejected(stream, "has more live output than stdioMaxBytes")
         # Half a character waits for its other half: if stdioMaxBytes falls there, the result has neither.
         tail = known[-3:]
         end = len(known) - len(tail) + codecs.utf_8_decode(tail, "ignore", False)[1]
-        news, self._shown[stream] = bytes(known[self._shown[stream] : end]), end
-        return UnverifiedOutput(stream, news) if news else None
+        fresh, self._shown[stream] = bytes(known[self._shown[stream] : end]), end
+        return UnverifiedOutput(stream, fresh) if fresh else None
 
-    def rest(self, result: Result) -> list[UnverifiedOutput]:
-        """The output that has not been shown. Raises EvidenceRejected if what was shown is not the result's."""
+    def remainder(self, result: Result) -> list[UnverifiedOutput]:
+        """Returns the output that has not been shown. Raises EvidenceRejected if the result's began otherwise."""
         if result.limits is None and result.status != "ok":
             # A restart cut the operation short, say. There is no signed output, and no success that relies on it.
             return []

@@ -23,7 +23,7 @@ class Retries:
         self._pause = _FIRST_PAUSE_SECONDS
 
     def pause(self, began: float, now: float, retry_after: float = 0) -> float | None:
-        """How long to wait after an attempt that failed, or None to give up."""
+        """Returns how long to wait after an attempt that failed, or None to give up."""
         if self._closes is None or now - began > self._seconds:
             self._closes, self._pause = now + self._seconds, _FIRST_PAUSE_SECONDS
         left = self._closes - now
@@ -35,7 +35,7 @@ class Retries:
 
 
 def parse_retry_after(header: str) -> float:
-    """Seconds, from a number or a date. 0 for anything else."""
+    """Returns the seconds that a number or a date stands for, and 0 for anything else."""
     if header.isascii() and header.isdigit():
         return float(header)
     try:

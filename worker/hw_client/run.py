@@ -5,32 +5,40 @@ import functools
 import io
 import secrets
 from collections.abc import Callable, Coroutine, Sequence
-from typing import IO, TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import IO, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from pydantic.alias_generators import to_camel
 
 from hw_client import files, retry
+from hw_client.base_client import BaseAsyncClient, BaseClient, BaseSyncClient
+from hw_client.dispatcher import OnDispatch
 from hw_client.errors import FileUnconfirmed, WorkerError
 from hw_client.errors import OperationFailed as OperationFailed
-from hw_client.exchanges import Downloading, Exchange, Learning, Live, OnOutput, Reading, Uploading
+from hw_client.exchanges import (
+    DownloadExchange,
+    Exchange,
+    HashRecordingExchange,
+    OnOutput,
+    ReadExchange,
+    UploadExchange,
+    exchange_for,
+)
+from hw_client.file_hashes import FileHashes
 from hw_client.settings import Location
+from hw_client.versions import Prepared
 from hw_client.waiting import finish
-from hw_client.written import Written
 from hw_spec.dispatch import Dispatch, encode_base64
 from hw_spec.limits import MIB, LimitOverrides
 from hw_spec.reasons import Reason
 from hw_spec.result import Output, Result
 
-if TYPE_CHECKING:
-    from hw_client.client import AsyncClient, BaseClient, Client  # noqa: F401 - named in the bases below
-
-C = TypeVar("C", bound="BaseClient")
+C = TypeVar("C", bound=BaseClient)
 P = ParamSpec("P")
 T = TypeVar("T")
 
 #: Up to this size a file travels inside the dispatch or the result, which saves a round trip.
 _INLINE_MAX_BYTES = MIB
-#: The shipped manifest's.
+#: The limit on one file in the shipped manifest.
 _DEFAULT_OUTPUT_MAX_BYTES = 256 * MIB
 _PAGE_FILES = 5000
 
@@ -54,29 +62,41 @@ class BaseRun(Generic[C]):
         self.specialist_id = specialist_id
         #: Echoed in every dispatch, so that lost files are an error and never an empty folder.
         self.store_id: str | None = None
-        self._core = client._core
-        self._may_be_older = run_id is not None
-        #: These may have left files that no result has told of.
+        self._dispatcher = client._dispatcher
+        self._may_exist_already = run_id is not None
+        #: The operations without a result, which may have left files.
         self._unanswered: set[str] = set()
-        self._written = Written(shared)
+        self._hashes = FileHashes(shared)
 
     def prepare(self, op: str, args: dict[str, Any], /, **fields: Any) -> Dispatch:
-        """The dispatch exactly as `send` will send it. Whoever stores it can send it again after a crash."""
+        """Returns the dispatch exactly as `send` will send it. Whoever stores it can send it again after a crash.
+
+        Unless `schema_version` is given, it has the oldest version that the policy accepts.
+        """
+        return self._build(op, args, fields).dispatch
+
+    def _prepare(self, op: str, args: dict[str, Any], /, **fields: Any) -> Prepared:
+        """Prepares an operation that is sent at once. What a subclass's own `prepare` returns is sent as it is."""
+        if type(self).prepare is not BaseRun.prepare:
+            return Prepared(self.prepare(op, args, **fields), is_version_open=False)
+        return self._build(op, args, fields)
+
+    def _build(self, op: str, args: dict[str, Any], fields: dict[str, Any]) -> Prepared:
         ids = {"orgId": self.org_id, "runId": self.run_id, "opId": f"op-{secrets.token_hex(8)}"}
         owner = {"specialistId": self.specialist_id, "storeId": self.store_id}
         named = {to_camel(name) if "_" in name else name: value for name, value in fields.items()}
-        dispatch = self.client.prepare({"schemaVersion": 1, **ids, **owner, "op": op, "args": args, **named})
+        prepared = self.client._prepare({**ids, **owner, "op": op, "args": args, **named})
         if named.get("nonce") is None or "opId" not in named:
-            self._written.made(dispatch)
-        return dispatch
+            self._hashes.record_new(prepared.dispatch)
+        return prepared
 
     async def _send(self, dispatch: Dispatch, on_output: OnOutput | None = None) -> Result:
         """Sends what `prepare` returned. Returns the result whatever its status."""
-        return await self._perform(self.client.prepare(dispatch), Live(on_output) if on_output else Exchange())
+        return await self._perform(self.client._prepare(dispatch), exchange_for(on_output))
 
     async def _dispatch(self, /, op: str, args: dict[str, Any], **fields: Any) -> Result:
-        """Any operation of the manifest. Returns the result whatever its status."""
-        return await self._perform(self.prepare(op, args, **fields), Exchange())
+        """Runs any operation of the manifest, and returns the result whatever its status."""
+        return await self._perform(self._prepare(op, args, **fields), Exchange())
 
     async def _exec(
         self,
@@ -86,15 +106,20 @@ class BaseRun(Generic[C]):
         cwd: str | None = None,
         *,
         on_output: OnOutput | None = None,
+        on_dispatch: OnDispatch | None = None,
         **fields: Any,
     ) -> Result:
-        """Returns the result whatever its status. `on_output` gets the output as it comes, before it is verified."""
+        """Runs a program, and returns the result whatever its status.
+
+        `on_output` gets the output as it comes, before it is verified. `on_dispatch` gets the dispatch before it is
+        sent, and again if the client changes its version.
+        """
         args = {"argv": argv if isinstance(argv, str) else list(argv), "stdinBase64": encode_base64(_bytes(stdin))}
-        dispatch = self.prepare("exec_argv", args | ({"cwd": cwd} if cwd else {}), **fields)
-        return await self._perform(dispatch, Live(on_output) if on_output else Exchange())
+        prepared = self._prepare("exec_argv", args | ({"cwd": cwd} if cwd else {}), **fields)
+        return await self._perform(prepared, exchange_for(on_output), on_dispatch)
 
     async def _browse(self, /, *steps: dict[str, Any], keep_cookies: bool = False, **fields: Any) -> Result:
-        """Returns the result whatever its status. `payload["steps"]` has each step's outcome."""
+        """Drives the browser, and returns the result whatever its status. `payload["steps"]` has each outcome."""
         return await self._dispatch("browser_action", {"steps": list(steps), "keepCookies": keep_cookies}, **fields)
 
     async def _write(self, /, path: str, content: bytes | str, **fields: Any) -> Result:
@@ -105,10 +130,10 @@ class BaseRun(Generic[C]):
         return _succeeded(await self._dispatch("artifact_write", args, **fields))
 
     async def _read(self, path: str, *, sha256: str | None = None) -> bytes:
-        """A whole file of the run. It must have `sha256`, or else the hash that this run's own results gave it."""
-        dispatch = self.prepare("artifact_read", {"path": path, "length": _INLINE_MAX_BYTES})
-        with self._written.reading(path, sha256) as expected:
-            _succeeded(await self._perform(dispatch, reading := Reading(self._written, expected)))
+        """Returns a whole file. It must have `sha256`, or else the hash that this run's own results gave it."""
+        prepared = self._prepare("artifact_read", {"path": path, "length": _INLINE_MAX_BYTES})
+        with self._hashes.reading(path, sha256) as expected:
+            _succeeded(await self._perform(prepared, reading := ReadExchange(self._hashes, expected)))
         if reading.content is not None:
             return reading.content
         sink = io.BytesIO()
@@ -118,13 +143,13 @@ class BaseRun(Generic[C]):
     async def _upload(self, /, path: str, content: Location | IO[bytes], **fields: Any) -> Result:
         """Puts a local file, or the rest of an open one, in the run, in constant memory."""
         asked = LimitOverrides.from_wire(fields.get("limits") or {}, "limits").workspace_output_max_bytes
-        usual = (
-            self._core.manifest.limits.workspace_output_max_bytes if self._core.manifest else _DEFAULT_OUTPUT_MAX_BYTES
-        )
+        manifest = self._dispatcher.manifest
+        usual = manifest.limits.workspace_output_max_bytes if manifest else _DEFAULT_OUTPUT_MAX_BYTES
         with contextlib.ExitStack() as resources:
-            source = await self._core.waiter.call(files.measure, content, asked or usual, resources)
+            source = await self._dispatcher.waiter.call(files.measure, content, asked or usual, resources)
             args = {"path": path, "sizeBytes": source.size, "sha256": source.sha256}
-            return _succeeded(await self._perform(self.prepare("artifact_upload", args, **fields), Uploading(source)))
+            prepared = self._prepare("artifact_upload", args, **fields)
+            return _succeeded(await self._perform(prepared, UploadExchange(source)))
 
     async def _download(
         self, path: str, destination: Location, *, sha256: str | None = None, dir_fd: int | None = None
@@ -134,7 +159,7 @@ class BaseRun(Generic[C]):
             return await self._download_into(path, sink, sha256)
 
     async def _list(self, prefix: str = "") -> list[Output]:
-        """The run's files whose paths begin with `prefix`, sorted."""
+        """Returns the run's files whose paths begin with `prefix`, sorted."""
         found: list[Output] = []
         while True:
             args = {"prefix": prefix, "limit": _PAGE_FILES} | ({"after": found[-1].path} if found else {})
@@ -145,13 +170,13 @@ class BaseRun(Generic[C]):
 
     async def _close(self) -> None:
         """Deletes the run's files and kept results. A run that is closed or has expired needs nothing more."""
-        if self.store_id or self._may_be_older or self._unanswered:
+        if self.store_id or self._may_exist_already or self._unanswered:
             result = await self._dispatch("run_close", {})
             if result.reason != Reason.RUN_STORE_LOST:
                 _succeeded(result)
 
-    async def _leave(self, error: BaseException | None) -> None:
-        """A failure to close never hides the error that ended the block. The files then expire by themselves."""
+    async def _close_after_block(self, error: BaseException | None) -> None:
+        """Closes the run at the end of `with`. A failure to close never hides the error that ended the block."""
         if error is None:
             await self._close()
         elif not isinstance(error, GeneratorExit) and not _outlasted_retries(error):
@@ -159,14 +184,15 @@ class BaseRun(Generic[C]):
                 await self._close()
 
     async def _download_into(self, path: str, sink: IO[bytes], sha256: str | None) -> Result:
-        dispatch = self.prepare("artifact_download", {"path": path})
-        with self._written.reading(path, sha256) as expected:
-            return _succeeded(await self._perform(dispatch, Downloading(sink, self._written, expected)))
+        prepared = self._prepare("artifact_download", {"path": path})
+        with self._hashes.reading(path, sha256) as expected:
+            return _succeeded(await self._perform(prepared, DownloadExchange(sink, self._hashes, expected)))
 
-    async def _perform(self, dispatch: Dispatch, exchange: Exchange) -> Result:
+    async def _perform(self, prepared: Prepared, exchange: Exchange, on_dispatch: OnDispatch | None = None) -> Result:
+        dispatch, exchange = prepared.dispatch, HashRecordingExchange(exchange, self._hashes)
         self._unanswered.add(dispatch.op_id)
-        with self._written.sending(dispatch):
-            result = await self._core.dispatch(dispatch, Learning(exchange, self._written))
+        with self._hashes.sending(dispatch):
+            result = await self._dispatcher.dispatch(prepared, exchange, on_dispatch)
         self.store_id = result.store_id or self.store_id
         self._unanswered.discard(dispatch.op_id)
         return result
@@ -180,8 +206,8 @@ def _blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> 
     return call
 
 
-class Run(BaseRun["Client"]):
-    """Leaving a `with` block closes it."""
+class Run(BaseRun[BaseSyncClient]):
+    """Operations that share their files. Leaving a `with` block closes the run."""
 
     exec = _blocking(BaseRun._exec)
     browse = _blocking(BaseRun._browse)
@@ -198,11 +224,11 @@ class Run(BaseRun["Client"]):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        finish(self._leave(error))
+        finish(self._close_after_block(error))
 
 
-class AsyncRun(BaseRun["AsyncClient"]):
-    """Run, for asyncio. Leaving an `async with` block closes it."""
+class AsyncRun(BaseRun[BaseAsyncClient]):
+    """A run for asyncio. Leaving an `async with` block closes it."""
 
     exec = BaseRun._exec
     browse = BaseRun._browse
@@ -219,11 +245,11 @@ class AsyncRun(BaseRun["AsyncClient"]):
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await self._leave(error)
+        await self._close_after_block(error)
 
 
 def _outlasted_retries(error: BaseException) -> bool:
-    """Closing would only wait as long again."""
+    """Tells whether the worker stayed away for a whole retry window, so that closing would only wait again."""
     if not isinstance(error, WorkerError) or isinstance(error, FileUnconfirmed):
         return False
     return error.problem is None or error.problem.status in retry.STATUSES

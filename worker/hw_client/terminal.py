@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import functools
 import json
 import os
 import select
@@ -17,7 +18,7 @@ from hw_client.errors import OperationFailed, WorkerError
 from hw_client.live import STREAMS, Stream, UnverifiedOutput
 from hw_client.run import Run
 from hw_client.stack import DevelopmentStack
-from hw_spec.dispatch import REQUEST_MAX_BYTES, encode_base64
+from hw_spec.dispatch import REQUEST_MAX_BYTES, Dispatch
 from hw_spec.errors import InputError, refuse
 from hw_spec.names import check_relative_path
 from hw_spec.reasons import Reason
@@ -28,6 +29,8 @@ TIMEOUT, FAILURE, DENIED = 124, 125, 126
 #: What fits in one request as base64, beside the rest of the dispatch.
 STDIN_MAX_BYTES = (REQUEST_MAX_BYTES - 65536) * 3 // 4
 
+#: These have the status `denied`, but nothing is wrong with the request.
+_DENIED_BY_A_HOST_FAULT = (Reason.HOST_NOT_READY, Reason.RUN_STORE_DAMAGED)
 _RETRY_SECONDS = 10
 _FDS: dict[Stream, int] = {"stdout": 1, "stderr": 2}
 
@@ -59,7 +62,7 @@ class Job:
     as_json: bool
 
     def perform(self, client: Client) -> int:
-        """The command's exit status."""
+        """Uploads the inputs, runs the program, saves its outputs, and returns the command's exit status."""
         run = client.run("local")
         try:
             run.prepare("exec_argv", {"argv": list(self.argv)}, **self.fields)
@@ -82,26 +85,27 @@ class Job:
         return _exit_status(result)
 
     def _execute(self, run: Run, stdin: bytes) -> Result:
-        args = {"argv": list(self.argv), "stdinBase64": encode_base64(stdin)}
-        dispatch = run.prepare("exec_argv", args, **self.fields)
-        if self.dispatch_file:
-            # It holds the argv, stdin and the nonce that hides the output in the receipt.
-            with open(self.dispatch_file, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(dispatch.as_sent() + b"\n")
+        execute = functools.partial(run.exec, self.argv, stdin, on_dispatch=self._save, **self.fields)
         if self.as_json:
-            result = run.send(dispatch)
+            result = execute()
             _write("stdout", json.dumps(result.to_wire(), indent=2).encode() + b"\n")
         else:
             screen = _Screen()
-            result = run.send(dispatch, screen.show if screen.decoders else None)
+            result = execute(on_output=screen.show if screen.decoders else None)
             screen.finish(result)
-            _remark_on(result)
+            _print_warnings(result)
         if self.output_dir:
             for output in result.outputs:
                 _download(run, output, self.output_dir)
         elif result.outputs and not self.as_json:
             say(f"the program left {len(result.outputs)} file(s); --output-dir saves them")
         return result
+
+    def _save(self, dispatch: Dispatch) -> None:
+        if self.dispatch_file:
+            # It holds the argv, stdin and the nonce that hides the output in the receipt.
+            with open(self.dispatch_file, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.write(dispatch.as_sent() + b"\n")
 
 
 def _by_name(paths: Sequence[Path]) -> dict[str, Path]:
@@ -117,7 +121,7 @@ def _by_name(paths: Sequence[Path]) -> dict[str, Path]:
 
 
 def _read_stdin() -> bytes:
-    """All of it, because a dispatch carries its stdin. A terminal gives none."""
+    """Reads all of stdin, because a dispatch carries it whole. A terminal gives none."""
     if sys.stdin is None or sys.stdin.isatty():
         return b""
     if not select.select([sys.stdin], [], [], 2)[0]:
@@ -160,7 +164,7 @@ def _write(stream: Stream, data: bytes) -> None:
             data = data[os.write(_FDS[stream], data) :]
 
 
-def _remark_on(result: Result) -> None:
+def _print_warnings(result: Result) -> None:
     for name, truncated in (("stdout", result.stdout_truncated), ("stderr", result.stderr_truncated)):
         if truncated:
             say(f"{name} was cut at stdioMaxBytes; write long output to a file and use --output-dir")
@@ -177,13 +181,13 @@ def _remark_on(result: Result) -> None:
 def _exit_status(result: Result) -> int:
     if result.reason in (None, Reason.EXIT_NONZERO, Reason.SIGNALED):
         return 128 + result.signal if result.signal else result.exit_code or 0
-    if result.reason == Reason.HOST_NOT_READY:
+    if result.reason in _DENIED_BY_A_HOST_FAULT:
         return FAILURE
     return {"timeout": TIMEOUT, "denied": DENIED}.get(result.status, FAILURE)
 
 
 def _download(run: Run, output: Output, folder: Path) -> None:
-    """The sandbox chose the name, so no link below `folder` is followed."""
+    """Saves one output below `folder`. The sandbox chose its name, so no link there is followed."""
     try:
         *parents, name = check_relative_path(output.path).split("/")
     except ValueError:

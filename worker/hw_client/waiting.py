@@ -1,36 +1,33 @@
-"""The only difference between the sync client and the async one: how they wait.
+"""How the sync client and the async client wait, which is the only difference between them.
 
-The client is written once, as coroutines that do all their waiting through a Waiter. A blocking waiter never
-suspends them, so `finish` runs one to its end without an event loop, even inside somebody else's.
+The client is written once, as coroutines that do all their waiting through a Waiter. The blocking waiter never
+suspends a coroutine, so `finish` can run one to its end without an event loop, even in a thread that has one.
 """
 
-import contextlib
-import select
-import socket
+import asyncio
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 
-READ, WRITE = select.POLLIN, select.POLLOUT
-
 
 class Waiter(Protocol):
-    async def ready(self, sock: socket.socket, events: int, seconds: float) -> None:
-        """Until the socket is ready for one of `events`, or the time is up."""
+    async def result(self, future: Future[T]) -> T:
+        """Waits for work that another thread is doing."""
 
     async def sleep(self, seconds: float) -> None: ...
 
     async def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        """For work that blocks: files, the ledger and name look-ups. It is never left running."""
+        """Calls a function that blocks, such as a write to the ledger. Even a cancelled caller waits for its end."""
 
 
 class Blocking:
-    async def ready(self, sock: socket.socket, events: int, seconds: float) -> None:
-        poll = select.poll()
-        poll.register(sock, events)
-        poll.poll(min(seconds, 86_400) * 1000)
+    """Waits by blocking the calling thread."""
+
+    async def result(self, future: Future[T]) -> T:
+        return future.result()
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -40,30 +37,15 @@ class Blocking:
 
 
 class OnEventLoop:
-    """Imports asyncio only when it is used, because the command has no time for it."""
+    """Waits without blocking the caller's event loop."""
 
-    async def ready(self, sock: socket.socket, events: int, seconds: float) -> None:
-        import asyncio
-
-        loop, woken, fd = asyncio.get_running_loop(), asyncio.Event(), sock.fileno()
-        with contextlib.ExitStack() as stack:
-            stack.callback(loop.call_later(seconds, woken.set).cancel)
-            if events & READ:
-                loop.add_reader(fd, woken.set)
-                stack.callback(loop.remove_reader, fd)
-            if events & WRITE:
-                loop.add_writer(fd, woken.set)
-                stack.callback(loop.remove_writer, fd)
-            await woken.wait()
+    async def result(self, future: Future[T]) -> T:
+        return await asyncio.wrap_future(future)
 
     async def sleep(self, seconds: float) -> None:
-        import asyncio
-
         await asyncio.sleep(seconds)
 
     async def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        import asyncio
-
         running = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
         try:
             return await asyncio.shield(running)
@@ -74,6 +56,7 @@ class OnEventLoop:
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that waits only through `Blocking`, and returns its value."""
     try:
         coroutine.send(None)
     except StopIteration as stop:

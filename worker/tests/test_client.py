@@ -35,7 +35,7 @@ def codes(rejection):
 
 
 def test_the_package_exports_lazily():
-    source = "import sys, hw_client.stack; print({'pydantic', 'sqlalchemy', 'asyncio', 'h11'} & sys.modules.keys())"
+    source = "import sys, hw_client.stack; print({'pydantic', 'sqlalchemy', 'asyncio', 'aiohttp'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", source]) == b"set()\n"
     assert [getattr(hw_client, name).__name__ for name in hw_client.__all__] == hw_client.__all__
 

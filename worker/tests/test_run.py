@@ -216,7 +216,7 @@ def test_an_event_with_many_values_is_refused_before_it_is_parsed():
     tracemalloc.start()
     try:
         with pytest.raises(EvidenceRejected, match="live_output_mismatch"):
-            Transcript(100).hear("stdout", event)
+            Transcript(100).add("stdout", event)
         assert tracemalloc.get_traced_memory()[1] < len(event)
     finally:
         tracemalloc.stop()

@@ -1,4 +1,4 @@
-"""What a run's own results say its files hold.
+"""Remembers the hashes that a run's own results gave its files.
 
 A worker has the token, so it can overwrite a file with a dispatch of its own. Reading that file then gives a result
 that is signed and true. Only the hash from the result that wrote the file tells the two apart.
@@ -23,7 +23,7 @@ from hw_spec.verifier import EvidenceRejected, Violation
 
 _WRITE_NOTHING = frozenset({"artifact_read", "artifact_download", "artifact_list", "run_close"})
 #: These results list no outputs, although the operation may have left some.
-_UNTOLD = (Reason.INTERRUPTED, Reason.RESULT_EXPIRED)
+_OUTPUTS_UNKNOWN = (Reason.INTERRUPTED, Reason.RESULT_EXPIRED)
 #: Beyond the retry window, for the result of an operation whose files are already in the store.
 _SETTLE_SECONDS = 10
 _POLL_SECONDS = 0.01
@@ -40,8 +40,11 @@ class Expected:
     is_named: bool = False
 
 
-class Written:
-    """Results do not say which of two overlapping operations wrote last, so a path can have several good hashes."""
+class FileHashes:
+    """The hashes that each file of one run may have.
+
+    Results do not say which of two overlapping operations wrote last, so a path can have several good hashes.
+    """
 
     def __init__(self, is_shared: bool) -> None:
         self._is_shared = is_shared
@@ -51,32 +54,34 @@ class Written:
         #: The tick before which a dispatch cannot have run.
         self._made: dict[_Key, int] = {}
         self._in_flight: list[_Key] = []
-        self._untold: set[_Key] = set()
+        #: The dispatches that may have written files that no result has listed.
+        self._unreported: set[_Key] = set()
         self._reads: set[Expected] = set()
 
-    def made(self, dispatch: Dispatch) -> None:
-        """For a dispatch that is new. Any other may bring an old result, which must displace no newer hash."""
+    def record_new(self, dispatch: Dispatch) -> None:
+        """Notes that a dispatch was made just now. Any other may bring an old result, which replaces no newer hash."""
         if self._may_write(dispatch):
             with self._lock:
                 self._made[_key(dispatch)] = next(self._clock)
 
     @contextlib.contextmanager
     def sending(self, dispatch: Dispatch) -> Iterator[None]:
+        """Counts the dispatch as in flight until the block ends."""
         if not self._may_write(dispatch):
             yield
             return
         with self._lock:
             self._in_flight.append(key := _key(dispatch))
-            self._untold.add(key)
+            self._unreported.add(key)
         try:
             yield
         finally:
             with self._lock:
                 self._in_flight.remove(key)
 
-    def learn(self, dispatch: Dispatch, result: Result) -> None:
-        """`result` has been verified."""
-        if not self._may_write(dispatch) or result.reason in _UNTOLD:
+    def record_result(self, dispatch: Dispatch, result: Result) -> None:
+        """Notes the hashes of the files that a verified result lists."""
+        if not self._may_write(dispatch) or result.reason in _OUTPUTS_UNKNOWN:
             return
         with self._lock:
             made, now = self._made.pop(_key(dispatch), 0), next(self._clock)
@@ -86,10 +91,11 @@ class Written:
                 for read in self._reads:
                     if read.path == output.path:
                         read.hashes.add(output.sha256)
-            self._untold.discard(_key(dispatch))
+            self._unreported.discard(_key(dispatch))
 
     @contextlib.contextmanager
     def reading(self, path: str, sha256: str | None) -> Iterator[Expected]:
+        """Gives the hashes that a read may find, and adds those of results that arrive until the block ends."""
         if sha256 is not None:
             if not re.fullmatch("sha256:[0-9a-f]{64}", sha256):
                 raise refuse("sha256", "must be 'sha256:' and 64 lowercase hex digits, as in a result's outputs")
@@ -106,15 +112,18 @@ class Written:
                 self._reads.discard(expected)
 
     async def check(self, expected: Expected, found: str, waiter: Waiter, retry_seconds: float) -> None:
-        """An operation's files reach the store before its result gets here, so a strange hash waits for those."""
+        """Raises EvidenceRejected or FileUnconfirmed unless `found` is one of the expected hashes.
+
+        An operation's files reach the store before its result gets here, so this first waits for those in flight.
+        """
         deadline = time.monotonic() + retry_seconds + _SETTLE_SECONDS
         with self._lock:
-            suspects = set() if expected.is_named else set(self._untold)
+            suspects = set() if expected.is_named else set(self._unreported)
         while True:
             with self._lock:
                 if not expected.hashes or found in expected.hashes:
                     return
-                suspects &= self._untold
+                suspects &= self._unreported
                 if suspects.isdisjoint(self._in_flight) or time.monotonic() > deadline:
                     break
             await waiter.sleep(_POLL_SECONDS)

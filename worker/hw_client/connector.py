@@ -1,0 +1,108 @@
+"""Sets up aiohttp for a worker that may be hostile, in a process that may fork."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import ssl
+import weakref
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+from aiohttp.connector import Connection
+
+_IDLE_SECONDS = 300
+# A host that loses power sends no reset. With these, its silence is noticed within a minute.
+_KEEPALIVE_OPTIONS = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+
+_SOCKETS: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+@dataclass
+class ConnectionUse:
+    """What one request did with a connection."""
+
+    #: False as long as no byte of the request can have left this process.
+    is_connected: bool = False
+    #: True if the connection had carried an earlier request.
+    is_reused: bool = False
+    #: The connection, for as long as this request holds it.
+    transport: asyncio.Transport | None = None
+
+
+#: The task that makes a request sets this, and the connector fills it in.
+CONNECTION_USE: ContextVar[ConnectionUse] = ContextVar("CONNECTION_USE")
+
+
+def new_session(tls: ssl.SSLContext | None) -> aiohttp.ClientSession:
+    """Returns a session that uses no proxy, keeps no cookie and decompresses nothing."""
+    connector = _Connector(
+        ssl=tls or True,
+        limit=0,
+        keepalive_timeout=_IDLE_SECONDS,
+        resolver=aiohttp.ThreadedResolver(),
+        use_dns_cache=False,
+        socket_factory=_new_socket,
+    )
+    return aiohttp.ClientSession(
+        connector=connector,
+        trust_env=False,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
+    )
+
+
+class _Connector(aiohttp.TCPConnector):
+    """Reports each request's connection in `CONNECTION_USE`, and guards the connection while it is idle."""
+
+    async def connect(self, *arguments: Any, **keywords: Any) -> Connection:
+        connection = await super().connect(*arguments, **keywords)
+        use, transport, protocol = CONNECTION_USE.get(), connection.transport, connection.protocol
+        use.is_connected = True
+        if transport is not None and protocol is not None:
+            use.transport, use.is_reused = transport, isinstance(transport.get_protocol(), _IdleGuard)
+            transport.set_protocol(protocol)
+
+            def on_release() -> None:
+                use.transport = None
+                if transport.get_write_buffer_size():
+                    transport.abort()  # a plain close would wait for a worker that no longer reads
+                elif not transport.is_closing():
+                    transport.set_protocol(_IdleGuard(transport, protocol))
+
+            connection.add_callback(on_release)
+        return connection
+
+
+class _IdleGuard(asyncio.Protocol):
+    """Closes an idle connection on which the worker sends anything. aiohttp would queue such answers without limit."""
+
+    def __init__(self, transport: asyncio.Transport, protocol: asyncio.Protocol) -> None:
+        self._transport, self._protocol = transport, protocol
+
+    def data_received(self, data: bytes) -> None:
+        self._transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._protocol.connection_lost(exc)
+
+
+def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    _SOCKETS.add(sock := socket.socket(*address[:3]))
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name in _KEEPALIVE_OPTIONS.keys() & vars(socket).keys():
+        sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE_OPTIONS[name])
+    return sock
+
+
+def _close_inherited_sockets() -> None:
+    """Closes a forked child's copies of the sockets, which would hide its parent's hang-up from the worker."""
+    for sock in _SOCKETS:
+        with contextlib.suppress(OSError):
+            sock.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_sockets)
