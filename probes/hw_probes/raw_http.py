@@ -3,17 +3,7 @@
 import contextlib
 import http.client
 
-from hw_spec.limits import MIB
 from hw_spec.service import OPS_ROUTE
-
-FLOOD_BYTES = 8 * MIB
-#: Makes a result of 117 MiB: JSON takes six bytes for a NUL, and the last byte, which is not UTF-8, adds base64.
-FLOOD_ARGV = [
-    "python3",
-    "-Sc",
-    f"import sys\nfor to in sys.stdout, sys.stderr: to.buffer.write(bytes({FLOOD_BYTES - 1}) + b'\\xff'); to.flush()",
-]
-FLOOD_LIMITS = {"stdioMaxBytes": FLOOD_BYTES, "timeoutMs": 300_000}
 
 
 def post(url: str, token: str, dispatch: bytes) -> http.client.HTTPConnection:

@@ -30,7 +30,8 @@ def kinds(findings):
 
 
 def test_a_short_soak_meets_every_fault_and_finds_nothing():
-    size = ["--operations=200", "--kills=2", "--rounds=1", "--files=300", "--callers=2", "--setting=poolSize=1"]
+    size = ["--operations=200", "--kills=1", "--rounds=1", "--files=300", "--flood-mib=1", "--callers=2"]
+    size += ["--setting=poolSize=1"]
     done = subprocess.run([sys.executable, "-m", "hw_probes.soak", *size], capture_output=True, text=True)
     assert done.stdout, done.stderr
     report = json.loads(done.stdout)

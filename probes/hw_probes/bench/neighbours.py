@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hw_client.stack import DevelopmentStack
+from hw_probes import flood
 from hw_probes.bench import hostile
 from hw_probes.bench.caller import Caller
 from hw_probes.bench.hostile import Hostile
 from hw_probes.bench.timing import PAUSE_SECONDS, p95, report, take_turns
-from hw_probes.raw_http import FLOOD_ARGV, FLOOD_BYTES, FLOOD_LIMITS
 from hw_spec.limits import MIB
 
 T = TypeVar("T")
@@ -82,9 +82,9 @@ def floods() -> None:
 
 def _floods(version: int) -> None:
     """On a stack of its own, so that it inherits no memory from the other version."""
-    flood = {"op": "exec_argv", "args": {"argv": FLOOD_ARGV}, "limits": FLOOD_LIMITS}
+    fields = {"op": "exec_argv", "args": {"argv": flood.argv(flood.MAX_BYTES)}, "limits": flood.LIMITS}
     # A run keeps only two results of this size, so each has a run of its own.
-    bodies = [hostile.dispatch(f"flood-{number}", flood, version) for number in range(_FLOODS)]
+    bodies = [hostile.dispatch(f"flood-{number}", fields, version) for number in range(_FLOODS)]
     with _arena() as arena:
         median, at_rest = statistics.median(arena.alone()), arena.memory_mib("VmRSS")
 
@@ -100,7 +100,7 @@ def _floods(version: int) -> None:
             return returned
 
         sizes = measure(f"{_FLOODS} floods", arena.hostile.send_at_once, bodies, _FLOODS)
-        if min(sizes) < 2 * FLOOD_BYTES:
+        if min(sizes) < 2 * flood.MAX_BYTES:
             raise RuntimeError(f"a flood's result had only {min(sizes)} bytes")
         report(f"a flood's result, version {version}", f"{statistics.median(sizes) / MIB:.0f} MiB")
         resends = bodies * _RESENDS_EACH

@@ -31,6 +31,7 @@ def run(
     kills: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 24,
     rounds: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 8,
     files: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=20_000))] = 20_000,
+    flood_mib: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=8))] = 8,
     callers: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=256))] = 8,
     wire_version: Literal[1, 2] | None = None,
     seed: int = 0,
@@ -45,6 +46,7 @@ def run(
     kills: How often to kill the supervisor, the worker or both, during the first 40% of them.
     rounds: How often to set off each other fault: stops, damage, a hostile neighbour and a full disk.
     files: How many files the hostile neighbour's large run has.
+    flood_mib: How many MiB of NUL bytes it prints on each stream.
     callers: How many are sent at once.
     wire_version: The only one to speak. By default it is both.
     seed: Chooses the mix.
@@ -65,7 +67,7 @@ def run(
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with tempfile.TemporaryDirectory(prefix="hw-soak-", dir=parent.resolve()) as folder:
         os.chmod(folder, 0o755)
-        size = Size(operations, kills, rounds, files, callers)
+        size = Size(operations, kills, rounds, files, flood_mib, callers)
         report = soak(Path(folder), settings, size, [wire_version] if wire_version else [1, 2], seed)
     print(json.dumps(report, indent=2))
     return int(bool(report["findings"]))

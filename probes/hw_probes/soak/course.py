@@ -33,6 +33,7 @@ class Size:
     kills: int
     rounds: int
     files: int
+    flood_mib: int
     callers: int
 
 
@@ -48,7 +49,7 @@ def _round(size: Size) -> list[Script]:
         functools.partial(daemons.stop, daemon="worker"),
         lambda scene: scene.in_each_version(functools.partial(damage.files, scene)),
         lambda scene: scene.in_each_version(functools.partial(damage.results, scene)),
-        neighbour.flood,
+        functools.partial(neighbour.floods, size=size.flood_mib * MIB),
         functools.partial(neighbour.large_run, file_count=size.files),
     ]
 

@@ -5,8 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from hw_probes import raw_http
-from hw_probes.raw_http import FLOOD_ARGV, FLOOD_BYTES, FLOOD_LIMITS
+from hw_probes import flood, raw_http
 from hw_probes.soak.checked_run import CheckedRun, expect, require
 from hw_probes.soak.programs import LATE
 from hw_probes.soak.scene import Scene
@@ -17,24 +16,24 @@ _UNREAD_RESENDS = 4
 _THREADS = 24
 
 
-def flood(scene: Scene) -> None:
-    """Prints all the NUL bytes that it may, and then sends that dispatch again on connections that nobody reads."""
+def floods(scene: Scene, size: int) -> None:
+    """Prints so many NUL bytes on both streams, and then sends that dispatch again on connections that nobody reads."""
     with _hostile_runs(scene, "flood") as runs, ThreadPoolExecutor() as pool:
-        floods = {run: run.program(FLOOD_ARGV, limits=FLOOD_LIMITS) for run in runs}
+        sent = {run: run.program(flood.argv(size), limits=flood.LIMITS) for run in runs}
         with scene.tally.during(Fault.FLOOD):
-            _work_beside(scene, [pool.submit(_send_flood, run, dispatch) for run, dispatch in floods.items()])
+            _work_beside(scene, [pool.submit(_send_flood, run, dispatch, size) for run, dispatch in sent.items()])
         with contextlib.ExitStack() as unread:
-            for dispatch in [*floods.values()] * _UNREAD_RESENDS:
+            for dispatch in [*sent.values()] * _UNREAD_RESENDS:
                 connection = raw_http.post(scene.stack.url, scene.stack.token, dispatch.as_sent())
                 unread.callback(connection.close)
                 answer = unread.enter_context(connection.getresponse())  # which reads the headers alone
                 require(answer.status == 200, f"a resend got {answer.status}")
             with scene.tally.during(Fault.UNREAD_RESENDS):
-                _work_beside(scene, [pool.submit(_send_flood, run, dispatch) for run, dispatch in floods.items()])
+                _work_beside(scene, [pool.submit(_send_flood, run, dispatch, size) for run, dispatch in sent.items()])
 
 
-def _send_flood(run: CheckedRun, dispatch: Dispatch) -> None:
-    result, printed = expect(run.send(dispatch), "ok"), bytes(FLOOD_BYTES - 1) + b"\xff"
+def _send_flood(run: CheckedRun, dispatch: Dispatch, size: int) -> None:
+    result, printed = expect(run.send(dispatch), "ok"), flood.printed(size)
     require(result.stdout_bytes == printed == result.stderr_bytes, f"{result.op_id} has other bytes than it printed")
 
 

@@ -46,7 +46,7 @@ class Sent:
     at: float
     #: Its first final result, or else its last one.
     outcome: Outcome | None = None
-    #: The endings that a resend may get in place of that result, because its run was closed or it was damaged.
+    #: The endings that a resend may get in place of that result, once the supervisor may have lost it.
     excused: frozenset[str] = frozenset()
     met: set[Fault] = field(default_factory=set)
 
@@ -97,6 +97,8 @@ class Tally:
         with self._mutex:
             if sent.outcome is None and result.org_id != HOSTILE_ORG:
                 sent.met |= overlapped
+            if sent.outcome is None and Fault.FULL_DISK in overlapped:
+                sent.excused |= {"result_expired"}  # the protocol lets a result be dropped for room
             if sent.outcome and sent.outcome.is_final:
                 found += truth.second_outcome(sent.outcome, outcome, sent.excused)
             else:
