@@ -41,6 +41,21 @@ def test_write_exec_read_list_and_close(fresh, face, monkeypatch):
     assert wait(run.exec(["true"])).reason == "run_store_lost"
 
 
+def test_a_damaged_file_is_named_and_the_run_still_closes(stack):
+    content = secrets.token_bytes(32)
+    with stack.connect().run("o") as run:
+        run.write("f", content)
+        stored = [path for path in (stack.root / "stores/o" / run.run_id).rglob("*") if path.is_file()]
+        (file,) = (path for path in stored if path.read_bytes() == content)
+        file.chmod(0o644)
+        file.write_bytes(content[::-1])
+        with pytest.raises(OperationFailed, match="run_store_damaged"):
+            run.read("f")
+        assert run.exec(["true"]).reason == "run_store_damaged"
+        run.write("f", content)
+        assert run.read("f") == content
+
+
 def test_leaving_a_block_closes_the_run_and_hides_no_error(relay):
     async def use():
         async with relay.client(kind=AsyncClient).run("o") as run:
