@@ -6,6 +6,7 @@ import os
 import socket
 import ssl
 import weakref
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -90,8 +91,28 @@ class _IdleGuard(asyncio.Protocol):
         self._protocol.connection_lost(exc)
 
 
+class _Socket(socket.socket):
+    """Drops what can no longer be sent, so that the answer of a worker that has refused a body and closed is read.
+
+    After a failed write, asyncio would close the connection with that answer unread.
+    """
+
+    def send(self, data: Any, flags: int = 0, /) -> int:
+        try:
+            return super().send(data, flags)
+        except ConnectionError:
+            return len(data)
+
+    def sendmsg(self, buffers: Iterable[Any], /, *arguments: Any) -> int:
+        parts = list(buffers)
+        try:
+            return super().sendmsg(parts, *arguments)
+        except ConnectionError:
+            return sum(map(len, parts))
+
+
 def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    _SOCKETS.add(sock := socket.socket(*address[:3]))
+    _SOCKETS.add(sock := _Socket(*address[:3]))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name in _KEEPALIVE_OPTIONS.keys() & vars(socket).keys():
         sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE_OPTIONS[name])

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import logging
 import os
-import selectors
 import signal
 import socket
 import ssl
@@ -103,9 +102,7 @@ class HttpThreadOwner:
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    def __init__(self) -> None:
-        # A forked child would share an epoll instance with its parent, and could change what the parent waits for.
-        super().__init__(selectors.PollSelector())
+    """asyncio's own loop, whatever kind the program has chosen for itself."""
 
     def default_exception_handler(self, context: dict[str, Any]) -> None:
         """Keeps the loop's complaints, such as about a session that is open at exit, off the program's stderr."""

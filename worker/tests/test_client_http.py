@@ -6,6 +6,7 @@ import gc
 import gzip
 import os
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -21,6 +22,10 @@ from hw_spec.service import Problem
 
 def http_threads():
     return {thread for thread in threading.enumerate() if thread.name == "hw_client-http"}
+
+
+def thread_of(client):
+    return client._dispatcher._sender._transport._threads._current
 
 
 def raw(first, again=b"", times=0, pause=0.0):
@@ -128,6 +133,34 @@ def test_an_answer_is_taken_while_the_upload_is_unfinished_and_the_connection_is
     assert (len(set(relay.peers)), sum(received) < 64 * MIB) == (2, True)
 
 
+def test_an_answer_is_read_even_if_a_write_fails_first(relay):
+    def refuse_unread_and_reset(turn):
+        problem = Problem.of(413, "Too large.").to_json()
+        thread.loop.call_soon_threadsafe(write_once_closed)
+        assert is_held.wait(60)
+        turn.begin(413, "application/problem+json", Content_Length=len(problem))
+        turn.wfile.write(problem)
+        turn.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        turn.rfile.close()
+        turn.connection.close()
+        turn.close_connection = True
+        is_closed.set()
+
+    def write_once_closed():
+        """Holds the client's loop, so that it writes before it has seen the answer."""
+        is_held.set()
+        is_closed.wait(60)
+        (protocol,) = thread.session.connector._acquired
+        protocol.transport.write(b"more of the body")
+
+    is_held, is_closed = threading.Event(), threading.Event()
+    client = relay.client(refuse_unread_and_reset)
+    client.health()
+    thread = thread_of(client)
+    with pytest.raises(WorkerError, match="Too large"):
+        client.run("o").exec(["true"])
+
+
 def test_nothing_is_decompressed_and_no_cookie_is_kept(relay):
     def compress(turn):
         turn.answer(200, gzip.compress(turn.ask()[1]), Content_Encoding="gzip", Set_Cookie="a=b")
@@ -189,11 +222,14 @@ def test_a_forked_child_does_not_hide_its_parents_hang_up(stack_policy):
             peer.close()
 
 
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_a_child_that_drops_the_client_leaves_its_parents_connection_working(relay):
     clients = [relay.client()]
     clients[0].health()
+    connector = thread_of(clients[0]).session.connector
     if (child := os.fork()) == 0:
         with contextlib.suppress(BaseException):
+            connector.__del__()  # whether Python frees what the parent's thread held depends on its version
             clients.pop().close()
             gc.collect()
             os._exit(0)
