@@ -164,7 +164,7 @@ def _connect_sqlite(file: Path) -> sqlite3.Connection:
     # a user can only read without locks, and `Database.read` finds out whether a writer came meanwhile.
     mode = "ro&immutable=1" if _is_read_only(file) and not _has_wal(file) else "rw"
     uri = f"{file.as_uri()}?mode={mode}"
-    connection = sqlite3.connect(uri, _BUSY_SECONDS, check_same_thread=False, uri=True)
+    connection = sqlite3.connect(uri, timeout=_BUSY_SECONDS, check_same_thread=False, uri=True)
     connection.text_factory = lambda text: text.decode(errors="replace")
     connection.execute("PRAGMA synchronous = FULL")
     return connection
