@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from hw_probes.soak.checked_run import CheckedRun, expect, require
 from hw_probes.soak.scene import Scene
@@ -23,12 +24,16 @@ Harm = Callable[[Path, bytes], object]
 
 
 def _change_a_byte(path: Path, mark: bytes) -> None:
-    """Keeps the file's size and its time of modification, as a failing disk does."""
-    before = path.stat()
     with path.open("r+b") as file:
         if (place := file.read().find(mark)) >= 0:  # another link to it may have been changed already
             file.seek(place)
             file.write(b"X")
+
+
+def _change_a_byte_silently(path: Path, mark: bytes) -> None:
+    """Keeps the file's size and its mtime, as a failing disk does."""
+    before = path.stat()
+    _change_a_byte(path, mark)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
@@ -49,16 +54,24 @@ def _delete_the_result(path: Path, _: bytes) -> None:
     os.truncate(path, path.read_bytes().index(b"\n") + 1)
 
 
-#: For a stored file: the fault, how it is done, and whether the run has many files.
-_FILE_HARMS: dict[str, tuple[Fault, Harm, bool]] = {
-    "a changed byte": (Fault.CHANGED_FILE, _change_a_byte, False),
-    "a changed byte among many files": (Fault.CHANGED_FILE, _change_a_byte, True),
-    "a file cut in half": (Fault.CHANGED_FILE, _cut_in_half, False),
-    "a deleted file": (Fault.DELETED_FILE, lambda path, _: path.unlink(), False),
+class _FileHarm(NamedTuple):
+    fault: Fault
+    do: Harm
+    among_many: bool = False
+    #: The supervisor promises to find this only by a read or a download, and to deny the rest from then on.
+    needs_a_read: bool = False
+
+
+_FILE_HARMS = {
+    "a silent change": _FileHarm(Fault.CHANGED_FILE, _change_a_byte_silently),
+    "a change among many files": _FileHarm(Fault.CHANGED_FILE, _change_a_byte, among_many=True),
+    "a silent change among many files": _FileHarm(Fault.CHANGED_FILE, _change_a_byte_silently, True, needs_a_read=True),
+    "a file cut in half": _FileHarm(Fault.CHANGED_FILE, _cut_in_half),
+    "a deleted file": _FileHarm(Fault.DELETED_FILE, lambda path, _: path.unlink()),
 }
 #: For a kept result, which is the second line of a file whose first line records that the dispatch was taken.
 _RESULT_HARMS: dict[str, tuple[Fault, Harm]] = {
-    "a changed byte in a result": (Fault.DAMAGED_RESULT, _change_a_byte),
+    "a changed byte in a result": (Fault.DAMAGED_RESULT, _change_a_byte_silently),
     "a result cut in half": (Fault.DAMAGED_RESULT, _cut_in_half),
     "a zeroed result": (Fault.DAMAGED_RESULT, _zero_the_result),
     "a zeroed outcome file": (Fault.DAMAGED_RESULT, _zero),
@@ -68,18 +81,19 @@ _RESULT_HARMS: dict[str, tuple[Fault, Harm]] = {
 
 
 def files(scene: Scene, version: int) -> None:
-    """Every way to read a damaged file must be denied. Writing it again repairs it, and its run closes either way."""
-    for what, (fault, harm, has_many) in _FILE_HARMS.items():
+    """Every way to read a damaged file must be denied. Writing it again repairs it, and a damaged run closes."""
+    for what, harm in _FILE_HARMS.items():
         with scene.open_run(ORG, version, what) as run:
-            if has_many:
+            if harm.among_many:
                 expect(run.send(run.program(["python3", "-Sc", _MANY_FILES])), "ok")
-            _write_and_harm(run, harm)
+            # The damage is new for each way to read, or the first would find it for all the others.
             for ask in (run.read, run.download, run.list_file, run.read_by_program):
                 with scene.noting("endings", f"{what}, {ask.__name__}"):
-                    result = _met(scene, fault, ask(_PATH))
-                    expect(result, _DAMAGED[version])
+                    _write_and_harm(run, harm.do)
+                    if harm.needs_a_read and ask not in (run.read, run.download):
+                        run.read(_PATH)
+                    result = expect(_met(scene, harm.fault, ask(_PATH)), _DAMAGED[version])
                     require(_PATH in (result.message or ""), f"{result.op_id} does not name the damaged file")
-            _write_and_harm(run, harm)
 
 
 def _write_and_harm(run: CheckedRun, harm: Harm) -> None:
