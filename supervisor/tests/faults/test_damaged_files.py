@@ -117,8 +117,10 @@ def test_every_use_names_the_damage_until_the_file_is_written_again(used_run, co
 
 
 @pytest.mark.parametrize("first", ["read of a sound range", "download", "list", "program that does not"])
-def test_each_use_finds_the_damage_by_itself(used_run, content, first):
-    damage(run := used_run(2), content, "one-byte-with-its-mtime")
+@pytest.mark.parametrize("size", ["small", "large"])
+@pytest.mark.parametrize("how", ["one-byte", "one-byte-with-its-mtime"])
+def test_each_use_finds_the_damage_by_itself(used_run, content, first, size, how):
+    damage(run := used_run(2, size), content, how)
     assert_named(run, {first: uses(run)[first]})
 
 
@@ -157,9 +159,10 @@ def test_damage_after_a_downloads_result_withholds_the_content(used_run, content
 
 
 @pytest.mark.parametrize("size", ["small", "large"])
-def test_a_program_whose_input_was_damaged_under_it_is_not_ok(used_run, content, paused_program, size):
+@pytest.mark.parametrize("how", ["one-byte", "one-byte-with-its-mtime"])
+def test_a_program_whose_input_was_damaged_under_it_is_not_ok(used_run, content, paused_program, size, how):
     dispatch, answer, pid = paused_program(run := used_run(2, size), SHOW)
-    damage(run, content, "one-byte-with-its-mtime")
+    damage(run, content, how)
     os.kill(pid, signal.SIGUSR1)
     result = run.verified(dispatch, answer.result())
     assert (result.reason, PATH in (result.message or "")) == ("run_store_damaged", True), result.stdout
