@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from pydantic.alias_generators import to_camel
 
 from hw_probes import trial_adr
 from hw_spec import cosign
@@ -34,6 +35,27 @@ def test_health_and_doctor_notice_a_change_without_a_restart(own_stack, settings
     assert "the ADR was edited" in doctor()
     adr.write_text(trial_adr.TEXT)
     eventually(lambda: cosign.BLOCKER not in client.health().blockers)
+
+
+def test_the_amendment_is_a_blocker_only_for_a_manifest_that_needs_it(
+    own_stack, settings, open_folder, tmp_path, command, eventually
+):
+    places = settings | trial_adr.amendment_unsigned(tmp_path)
+    stack = own_stack(append="\n", **{to_camel(name): path for name, path in places.items()})
+    client, manifest = stack.connect(), open_folder / "manifest.toml"
+
+    def doctor():
+        checks = json.loads(command("hw-supervisor", "doctor", "--json", "--config", stack.config).stdout)["checks"]
+        return [check["ok"] for check in checks if check["name"] == cosign.AMENDMENT_BLOCKER]
+
+    assert (cosign.AMENDMENT_BLOCKER in client.health().blockers, doctor()) == (False, [])
+    manifest.write_bytes(trial_adr.needing_the_amendment(manifest.read_bytes()))
+    stack.reload()
+    eventually(lambda: cosign.AMENDMENT_BLOCKER in client.health().blockers)
+    assert (client.health().ready, doctor()) == (True, [False])  # it blocks production alone
+    trial_adr.amendment_cosigned(tmp_path)
+    eventually(lambda: cosign.AMENDMENT_BLOCKER not in client.health().blockers)
+    assert doctor() == [True]
 
 
 def test_ssh_keygen_runs_again_only_when_a_key_could_have_expired(settings, monkeypatch):

@@ -70,7 +70,7 @@ class Connection:
 
     def send_result(self, result: SignedResult) -> None:
         """A kept result can be dropped while it is being sent. It then ends short, and the connection is closed."""
-        head = ResultHead(size_bytes=result.size_bytes, placed=result.placed)
+        head = ResultHead(size_bytes=result.size_bytes, placed=result.is_claimed)
         buffer, left = self._frame(Interim.RESULT, head.to_json()), result.size_bytes
         for piece in result.pieces():
             buffer, left = buffer + piece, left - len(piece)

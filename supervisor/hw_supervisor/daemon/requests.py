@@ -13,8 +13,7 @@ from hw_spec.service import KNOWN_ONLY, Problem, Verb
 from hw_supervisor.daemon import status
 from hw_supervisor.daemon.connection import Connection
 from hw_supervisor.daemon.supervisor import Supervisor
-from hw_supervisor.operation.control import Control
-from hw_supervisor.operation.values import Request
+from hw_supervisor.operation.receive import receive
 from hw_supervisor.policy.endings import Ending, Refusal
 from hw_supervisor.scheduling.capacity import Allowance
 from hw_supervisor.store.outcomes import SMALL_BYTES
@@ -91,7 +90,7 @@ class Requests:
     def _dispatch(self, connection: Connection, verb: int, body: bytes, may_start: bool) -> None:
         sender = connection if verb == Verb.UPLOAD else None
         listener = connection.send_output if verb == Verb.FOLLOW else None
-        request = Request(*Dispatch.with_hash(body), Control(self._grace_seconds), len(body), sender)
+        request = receive(body, self._grace_seconds, sender)
         try:
             self._supervisor.registry.submit(request, connection, connection.send_result, listener, may_start)
         except Refusal as refusal:

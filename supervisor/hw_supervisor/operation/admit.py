@@ -15,14 +15,14 @@ from hw_supervisor.operation.failures import as_ending
 from hw_supervisor.operation.kinds import KINDS
 from hw_supervisor.operation.kinds.base import Content, Kind
 from hw_supervisor.operation.parts import Parts, Scheduler
-from hw_supervisor.operation.values import Admitted, Ended, Request, Sender, Upload
+from hw_supervisor.operation.values import Admitted, NeverRan, Request, Sender, Upload
 from hw_supervisor.policy import admission
 from hw_supervisor.policy.admission import Terms
 from hw_supervisor.policy.endings import Ending, Refusal, disk_full, stores_full
 from hw_supervisor.store.budget import RunKey
 
 
-def admit(parts: Parts, scheduler: Scheduler, request: Request, scope: ExitStack) -> Admitted | Ended:
+def admit(parts: Parts, scheduler: Scheduler, request: Request, scope: ExitStack) -> Admitted | NeverRan:
     """Raises Refusal if the request came by the wrong route, got no place, or its upload broke off."""
     catalog, control, clearance = parts.current.catalog, request.control, None
     try:
@@ -45,7 +45,7 @@ def admit(parts: Parts, scheduler: Scheduler, request: Request, scope: ExitStack
     except Refusal:
         raise
     except Exception as error:
-        return Ended(request, catalog, as_ending(error, request.dispatch.key), clearance)
+        return NeverRan(request, catalog, as_ending(error, request.dispatch.key), clearance)
     return Admitted(request, catalog, clearance, kind, terms, upload)
 
 

@@ -1,10 +1,14 @@
 """Step 7: sign the result, and keep it, so that the same dispatch gets the same answer.
 
-One dispatch has one outcome. So a final result is signed only for a dispatch that has a claim on the disk. The
-exception is a denial that depends on the moment or on this worker (`NOT_KEPT`), whose reason says that it is not final.
+One dispatch has one outcome, so a final result is signed only for a dispatch that has a claim on the disk. Every
+result is final, except four that depend on the moment or on this worker when nothing has run: `host_not_ready`,
+`host_disk_full`, `run_store_lost` and `specialist_mismatch`. Those are judged afresh if the dispatch comes again.
+
+                    `hold` had claimed it       it had not
+    final           the result is kept          it is claimed now and kept; if that fails, no final result is signed
+    not final       the claim is withdrawn      nothing is recorded
 """
 
-import contextlib
 import logging
 import time
 from contextlib import ExitStack
@@ -30,28 +34,34 @@ _RESERVE_MAX_BYTES = 1 << 20
 def attest(parts: Parts, released: Released, scope: ExitStack) -> Attested:
     """Raises Refusal if nothing has run and the outcome cannot be recorded."""
     request = released.request
-    claim = released.claimed.claim if released.claimed else None
-    if claim is None and _is_final(released):
-        try:
-            claim = _claim_now(parts, released)
-            scope.callback(claim.close)
-        except Exception as error:
-            released = replace(released, ending=as_ending(error, request.dispatch.key))
-            if _is_final(released):
-                raise Refusal(
-                    503, "The supervisor could not record this dispatch. Nothing ran; send it again."
-                ) from None
-    elif claim and not _is_final(released):
-        with contextlib.suppress(OSError):
-            parts.stores.outcomes.withdraw(claim)
-            claim = None
+    try:
+        claim = _claim_to_keep(parts, released, scope)
+    except Exception as error:
+        # Nothing has run. If the disk is full we can say so, because that answer is not final.
+        ending = as_ending(error, request.dispatch.key)
+        if ending.reason != Reason.HOST_DISK_FULL:
+            raise Refusal(503, "The supervisor could not record this dispatch. Nothing ran; send it again.") from None
+        claim, released = None, replace(released, ending=ending)
 
     duration_ms = round((time.monotonic() - request.received_at) * 1000)
-    result = replace(sign(parts, released, duration_ms), placed=claim is not None)
+    result = replace(sign(parts, released, duration_ms), is_claimed=claim is not None)
     if claim:
         _keep(parts, released, claim, result)
     request.control.report_progress("attest")
     return Attested(result, released.ending.reason if released.ending else None, duration_ms)
+
+
+def _claim_to_keep(parts: Parts, released: Released, scope: ExitStack) -> Claim | None:
+    """The table at the top of this file."""
+    if not _is_final(released):
+        if released.claimed:
+            parts.stores.outcomes.withdraw(released.claimed.claim)
+        return None
+    if released.claimed:
+        return released.claimed.claim
+    claim = _claim_now(parts, released)
+    scope.callback(claim.close)
+    return claim
 
 
 def _is_final(released: Released) -> bool:

@@ -7,20 +7,22 @@ Where several things went wrong, the first of these is the reason:
 3. its time ran out
 4. it failed while the host's disk was full, or its files could not be kept
 5. the egress proxy died
-6. what the sandbox itself reported
+6. what the shell reported, or what the operation's kind objects to in its answer
 
-Only the last comes from inside the sandbox, and it can turn none of the others into a success.
+Only the last comes from inside the sandbox, and it can turn none of the others into a success. The program cannot write
+the shell's report: the shell is pid 1, cannot be traced, and does not hand that socket on. Success needs a report that
+says so. One that is missing or malformed is `sandbox_died`.
 """
 
 from dataclasses import replace
 
 from hw_spec.reasons import Reason
 from hw_supervisor import linux
+from hw_supervisor.operation.execute import check_caps, check_streams
 from hw_supervisor.operation.export import Exported, export
 from hw_supervisor.operation.failures import as_ending, ending_of
 from hw_supervisor.operation.kinds.base import Remains
 from hw_supervisor.operation.parts import Parts
-from hw_supervisor.operation.run import check_caps, check_streams
 from hw_supervisor.operation.values import Exited, Finished, Held, Output
 from hw_supervisor.policy.caps import TREES
 from hw_supervisor.policy.endings import Ending, disk_full, over_limit, sandbox_died
@@ -28,32 +30,37 @@ from hw_supervisor.sandbox.report import ShellReport
 
 
 def collect(parts: Parts, exited: Exited) -> Finished:
-    held, streams = exited.held, exited.streams
-    admitted = held.planned.admitted
-    key, limits = admitted.request.dispatch.key, admitted.terms.caps.limits
+    held, admitted = exited.held, exited.held.planned.admitted
+    key, kind, proxy_path = admitted.request.dispatch.key, admitted.kind, held.resources.proxy_path
     if admitted.upload:
         admitted.upload.uncount()  # its copy in the store is about to be counted
-    timeout = _with_remark(held, over_limit(Reason.TIMEOUT, limits)) if exited.timed_out else None
-    is_channel = admitted.kind.channel_bytes(admitted.terms) is not None
-    output = Output(stdout=None if is_channel else streams.stdout, stderr=streams.stderr)
+    timeout = _with_remark(held, over_limit(Reason.TIMEOUT, admitted.terms.caps.limits)) if exited.timed_out else None
+    output = Output(
+        stdout=None if kind.channel_bytes(admitted.terms) else exited.streams.stdout,
+        stderr=exited.streams.stderr,
+        usage=held.box.compute.usage(held.box.sandbox.child.exit),
+        egress=proxy_path.report() if proxy_path else None,
+    )
     if not exited.is_gone:
         return Finished(held, exited.stopped_for or timeout or sandbox_died(), output)
 
-    ending = exited.stopped_for or ending_of(lambda: _check_limits(exited), key) or timeout
+    ending = exited.stopped_for or ending_of(lambda: _check_limits(exited), key) or timeout  # 1, 2 and 3
     try:
-        output, failure = _read_outcome(parts, exited, output)
-        if failure and linux.disk_is_full(parts.root.path):
-            ending = ending or disk_full()
+        output, failure = _read_answer(parts, exited, output)  # 6
     except Exception as error:
         failure = as_ending(error, key)
-
-    exported, not_kept = _keep_files(held)
+    if proxy_path and output.egress is None:  # 5
+        failure = Ending(Reason.PROXY_DIED, "The egress proxy stopped during the operation. Use a new opId.")
+    if failure and not ending and linux.disk_is_full(parts.root.path):  # 4
+        ending = disk_full()
+    exported, not_kept = _keep_files(held)  # 4
     if ending and not_kept and not_kept.reason != ending.reason:
         ending = ending.adding(f"Also, when its files were saved: {not_kept.message}")
-    ending = ending or not_kept or failure or ending_of(lambda: admitted.kind.commit(held.claimed.store), key)
-    return Finished(
-        held, ending, replace(output, exported=exported, closed_run=admitted.kind.closes_run and not ending)
-    )
+
+    ending = ending or not_kept or failure
+    if ending is None:  # only now may a kind have its last effect, such as closing the run
+        ending = ending_of(lambda: kind.commit(held.claimed.store), key)
+    return Finished(held, ending, replace(output, exported=exported, closed_run=kind.closes_run and not ending))
 
 
 def _check_limits(exited: Exited) -> None:
@@ -64,13 +71,10 @@ def _check_limits(exited: Exited) -> None:
     check_caps(box, caps, is_running=False)
 
 
-def _read_outcome(parts: Parts, exited: Exited, output: Output) -> tuple[Output, Ending | None]:
-    """The accounts of the kernel, of the proxy and of the sandbox, and the failure that the last two report."""
+def _read_answer(parts: Parts, exited: Exited, output: Output) -> tuple[Output, Ending | None]:
+    """Adds the exit status and the payload to `output`, and returns the failure that they show."""
     held = exited.held
-    kind, box, proxy_path = held.planned.admitted.kind, held.box, held.resources.proxy_path
-    # Before any helper runs, and while the sandbox's cgroup is still there.
-    usage, egress = box.compute.usage(box.sandbox.child.exit), proxy_path.report() if proxy_path else None
-
+    kind, box = held.planned.admitted.kind, held.box
     # A report counts only if the launcher vouches that the sandbox ended in time.
     in_time = box.sandbox.child.exit is not None and not exited.timed_out
     report = ShellReport.read(exited.streams.report.spool.read(0) if in_time else b"")
@@ -85,12 +89,7 @@ def _read_outcome(parts: Parts, exited: Exited, output: Output) -> tuple[Output,
     payload, objection = kind.answer(remains)
     if objection and (failure is None or failure.reason == Reason.EXIT_NONZERO):
         failure = objection
-    if proxy_path and egress is None:
-        failure = Ending(Reason.PROXY_DIED, "The egress proxy stopped during the operation. Use a new opId.")
-    found = replace(
-        output, exit_code=report.exit_code, signal=report.signal, payload=payload, usage=usage, egress=egress
-    )
-    return found, failure
+    return replace(output, exit_code=report.exit_code, signal=report.signal, payload=payload), failure
 
 
 def _keep_files(held: Held) -> tuple[Exported, Ending | None]:

@@ -62,6 +62,9 @@ class Control:
             self.changed.notify_all()
 
     def report_progress(self, phase: str, **holds: object) -> None:
-        """Both tables are replaced whole, so that another thread can read them without the lock."""
+        """Only for the metrics and the status, whose phase "bind" is the time from the gate to `go`.
+
+        Both tables are replaced whole, so that another thread can read them without the lock.
+        """
         self.phases = self.phases | {phase: time.monotonic()}
         self.holds = self.holds | holds

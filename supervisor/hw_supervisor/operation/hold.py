@@ -8,14 +8,14 @@ from hw_supervisor.network.path import ProxyPath
 from hw_supervisor.operation.failures import as_ending
 from hw_supervisor.operation.launch import LaunchFailed, apply_limits, launch
 from hw_supervisor.operation.parts import Parts, Scheduler
-from hw_supervisor.operation.values import AtGate, Claimed, Confinement, Ended, Held, Planned, Resources
+from hw_supervisor.operation.values import AtGate, Claimed, Confinement, Held, NeverRan, Planned, Resources
 from hw_supervisor.store.views import View
 
 #: After one of these, a trial sandbox shows whether the host can launch at all.
 _HOST_FAILURES = (Reason.LAUNCH_FAILED, Reason.SECCOMP_FAILED, Reason.LANDLOCK_FAILED)
 
 
-def hold(parts: Parts, scheduler: Scheduler, planned: Planned, scope: ExitStack) -> Held | Ended:
+def hold(parts: Parts, scheduler: Scheduler, planned: Planned, scope: ExitStack) -> Held | NeverRan:
     admitted = planned.admitted
     request, terms, selection = admitted.request, admitted.terms, admitted.kind.selection()
     claimed, snapshot, resources = None, None, Resources()  # as far as it has come, for an early ending
@@ -42,7 +42,7 @@ def hold(parts: Parts, scheduler: Scheduler, planned: Planned, scope: ExitStack)
     except Exception as error:
         ending = as_ending(error, request.dispatch.key)
         parts.readiness.needs_trial |= ending.reason in _HOST_FAILURES
-        return Ended(request, admitted.catalog, ending, admitted.clearance, claimed, snapshot, resources)
+        return NeverRan(request, admitted.catalog, ending, admitted.clearance, claimed, snapshot, resources)
 
     confinement = Confinement(
         bwrap=box.bwrap,

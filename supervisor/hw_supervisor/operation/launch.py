@@ -53,6 +53,8 @@ def launch(
         control.raise_if_stopped()
         if gate is None:
             raise sandbox.launch_failure()
+        # Reads from /proc that it is pid 1 of new namespaces with no route, has our seccomp filter, the leased uid,
+        # no group, capability or core dump, and that Landlock is applied if the kernel has it. Raises otherwise.
         gate.verify(uid)
     except Exception as error:
         return LaunchFailed(error, acquired)

@@ -1,11 +1,15 @@
 """The steps of an operation, in order. They all run on one thread.
 
-    Request ─admit─▶ Admitted ─plan─▶ Planned ─hold─▶ Held ─run─▶ Exited ─collect─▶ Finished
-               │                               │            │                          │
-               └───────────────────────────────┴────────────┴─▶ Ended ─────release─────┴─▶ Released ─attest─▶ Attested
+    admit    Request  -> Admitted, or NeverRan
+    plan     Admitted -> Planned
+    hold     Planned  -> Held, or NeverRan
+    execute  Held     -> Exited, or NeverRan
+    collect  Exited   -> Finished
+    release  Finished or NeverRan -> Released
+    attest   Released -> Attested, which holds the signed result
 
-User code runs only inside `run`. A step that cannot go on returns `Ended`, with whatever it had acquired and observed,
-so every path leads through `release` and `attest`.
+User code runs only inside `execute`. A step that cannot go on returns `NeverRan`, with whatever it had acquired and
+observed, so every path leads through `release` and `attest`.
 """
 
 from contextlib import ExitStack
@@ -13,12 +17,13 @@ from contextlib import ExitStack
 from hw_supervisor.operation.admit import admit
 from hw_supervisor.operation.attest import attest
 from hw_supervisor.operation.collect import collect
+from hw_supervisor.operation.execute import execute
+from hw_supervisor.operation.failures import as_ending
 from hw_supervisor.operation.hold import hold
 from hw_supervisor.operation.parts import Parts, Scheduler
 from hw_supervisor.operation.plan import plan
 from hw_supervisor.operation.release import release
-from hw_supervisor.operation.run import run
-from hw_supervisor.operation.values import Attested, Ended, Finished, Request
+from hw_supervisor.operation.values import Attested, Finished, NeverRan, Output, Request
 
 
 def perform(parts: Parts, scheduler: Scheduler, request: Request) -> Attested:
@@ -30,14 +35,15 @@ def perform(parts: Parts, scheduler: Scheduler, request: Request) -> Attested:
         return attest(parts, release(parts, scheduler, over), scope)
 
 
-def _until_over(parts: Parts, scheduler: Scheduler, request: Request, scope: ExitStack) -> Finished | Ended:
+def _until_over(parts: Parts, scheduler: Scheduler, request: Request, scope: ExitStack) -> Finished | NeverRan:
     admitted = admit(parts, scheduler, request, scope)
-    if isinstance(admitted, Ended):
+    if isinstance(admitted, NeverRan):
         return admitted
     held = hold(parts, scheduler, plan(admitted), scope)
-    if isinstance(held, Ended):
+    if isinstance(held, NeverRan):
         return held
-    exited = run(parts, held)
-    if isinstance(exited, Ended):
-        return exited
-    return collect(parts, exited)
+    try:
+        exited = execute(parts, held)
+        return exited if isinstance(exited, NeverRan) else collect(parts, exited)
+    except Exception as error:  # a fault of our own. The program may have run, and its sandbox must still be released
+        return Finished(held, as_ending(error, request.dispatch.key), Output())

@@ -13,7 +13,7 @@ from hw_spec.result import Cleanup
 from hw_supervisor import linux
 from hw_supervisor.host.readiness import Clearance
 from hw_supervisor.operation.parts import Parts, Scheduler
-from hw_supervisor.operation.values import Claimed, Confinement, Ended, Finished, Held, Output, Request, Resources
+from hw_supervisor.operation.values import Claimed, Confinement, Finished, Held, NeverRan, Output, Request, Resources
 from hw_supervisor.policy.endings import Ending
 from hw_supervisor.resources import Lease
 from hw_supervisor.runtimes.catalog import Catalog
@@ -39,9 +39,9 @@ class Released:
     output: Output = field(default_factory=Output)
 
 
-def release(parts: Parts, scheduler: Scheduler, over: Finished | Ended) -> Released:
+def release(parts: Parts, scheduler: Scheduler, over: Finished | NeverRan) -> Released:
     """An operation whose cleanup fails is never `ok`."""
-    if isinstance(over, Ended):
+    if isinstance(over, NeverRan):
         cleanup, failure = _give_back(parts, scheduler, over.request, over)
         return Released(over.request, over.catalog, over.ending, cleanup, failure, over.clearance, over.claimed)
 
@@ -64,24 +64,34 @@ def release(parts: Parts, scheduler: Scheduler, over: Finished | Ended) -> Relea
     )
 
 
-def _give_back(parts: Parts, scheduler: Scheduler, request: Request, held: Held | Ended) -> tuple[Cleanup, str | None]:
+def _give_back(
+    parts: Parts, scheduler: Scheduler, request: Request, state: Held | NeverRan
+) -> tuple[Cleanup, str | None]:
     request.control.wake_with(None)  # the sandbox's descriptors are about to be closed
-    resources, view = held.resources, held.snapshot.view if held.snapshot else None
-    # The view of a large run is kept for the next operation, but only once no process can be looking at it.
-    if view and held.claimed and _try_release("processes", resources.processes, []) is None:
-        held.claimed.store.take_back(view, resources.slot.input if resources.slot else None)
+    _return_view(state)
+    resources = state.resources
     left, failure = free(parts, resources)
     if failure:
         scheduler.retry_cleanup(request.dispatch.key, left, failure)
     return _flags([left], cgroup_killed=bool(resources.compute and resources.compute.killed)), failure
 
 
-def free(parts: Parts, held: Resources) -> tuple[Resources, str | None]:
+def _return_view(state: Held | NeverRan) -> None:
+    """A view is kept for the next operation only if no process can be looking at it. Else it goes with the slot."""
+    resources = state.resources
+    if state.claimed and state.snapshot and state.snapshot.view:
+        with contextlib.suppress(OSError):
+            if resources.processes:
+                resources.processes.release()
+            state.claimed.store.take_back(state.snapshot.view, resources.slot.input if resources.slot else None)
+
+
+def free(parts: Parts, resources: Resources) -> tuple[Resources, str | None]:
     """Releases what it can, in the only safe order. Returns what is left and why, and can be called again with that."""
     failures: list[str] = []
-    processes = _try_release("processes", held.processes, failures)
-    proxy_path = _try_release("path", held.proxy_path, failures)
-    compute, slot, quotas, uid = held.compute, held.slot, held.quotas, held.uid
+    processes = _try_release("processes", resources.processes, failures)
+    proxy_path = _try_release("path", resources.proxy_path, failures)
+    compute, slot, quotas, uid = resources.compute, resources.slot, resources.quotas, resources.uid
     if processes is None:
         compute = _try_release("cgroup", compute, failures)
         slot = _try_release("files", slot, failures)
@@ -122,6 +132,7 @@ def _try_release(name: str, lease: L | None, failures: list[str]) -> L | None:
 
 
 def _flags(left: Sequence[Resources], cgroup_killed: bool) -> Cleanup:
+    """The proxy path has no flag. If it is left, the result is still not `ok`, and its `cleanupRetry` says why."""
     return Cleanup(
         process_tree_reaped=all(each.processes is None for each in left),
         cgroup_killed=cgroup_killed,

@@ -21,7 +21,11 @@ from hw_supervisor.sandbox.streams import Capture
 
 
 def sign(parts: Parts, released: Released, duration_ms: int) -> SignedResult:
-    """The receipt signs every other field. Those that could tell a secret are signed as salted digests, or seals."""
+    """The receipt signs every other field.
+
+    The streams, the payload, the lists of files and hosts, `inputHash` and the messages could tell a secret. The
+    receipt has a seal in place of each: an HMAC of its value, keyed with the dispatch's nonce.
+    """
     dispatch = released.request.dispatch
     turn = parts.turns[dispatch.org_id]
 
@@ -114,6 +118,7 @@ def _confinement(seen: Confinement | None) -> dict[str, Any]:
 
 
 def _landlock(released: Released) -> dict[str, Any]:
+    """The gate refuses a sandbox without Landlock on a kernel that has it, so the rest describes what never ran."""
     if released.confinement and (abi := released.confinement.landlock_abi):
         return {"available": True, "enabled": True, "abi": abi, "rulesetApplied": True, "reason": None}
     absent = {"available": True, "enabled": False, "abi": None, "rulesetApplied": False, "reason": "apply_failed"}
@@ -122,7 +127,7 @@ def _landlock(released: Released) -> dict[str, Any]:
             return absent | {"available": False, "reason": "kernel_unsupported"}
         failed = released.ending is not None and released.ending.reason == Reason.LANDLOCK_FAILED
         return absent | {"abi": offered, "reason": "apply_failed" if failed else "not_launched"}
-    return absent
+    return absent  # the kernel has the call, and refused it
 
 
 def _cleanup(parts: Parts, released: Released) -> dict[str, Any]:

@@ -120,7 +120,11 @@ class AtGate:
 
 @dataclass(frozen=True)
 class Claimed:
-    """The dispatch is recorded in its run's store. From here on it can never run a second time."""
+    """The dispatch is recorded in its run's store. From here on it is not run a second time.
+
+    The claim is flushed before the operation uses the network or its files are kept. So a power cut can lose only
+    the claim of an operation that changed nothing.
+    """
 
     store: RunStore
     claim: Claim
@@ -195,8 +199,8 @@ class Finished:
 
 
 @dataclass(frozen=True)
-class Ended:
-    """It ended before `go`, so no user code ran. The optional fields are set as far as it had come."""
+class NeverRan:
+    """It ended before `go`. The optional fields are set as far as it had come."""
 
     request: Request
     catalog: Catalog
@@ -214,8 +218,8 @@ class SignedResult:
     size_bytes: int
     #: Gives the bytes from the start, each time that it is called.
     pieces: Callable[[], Iterator[bytes]]
-    #: False for one that was not kept, and so says nothing of where its run lives.
-    placed: bool = True
+    #: Whether its dispatch has a claim here. If not, a load balancer must not tie the run to this worker.
+    is_claimed: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,17 @@
 """Failures of the host, caused for real. docs/testing.md maps the design's failure modes to their tests."""
 
+import json
+import secrets
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
+
+from hw_probes import trial_adr
+from hw_spec.limits import MIB
+from hw_supervisor import linux
+from hw_supervisor.resources import helper
 
 pytestmark = pytest.mark.lab
 
@@ -127,3 +135,74 @@ def test_a_full_disk_is_a_named_error_and_loses_nothing(rig, kind):
     (rig.root / "filler").write_bytes(b"")
     assert run.read("kept") == b"x"
     assert rig.leftovers() == []
+
+
+@pytest.mark.parametrize("kind", ["xfs", "ext4"])
+def test_a_run_closes_on_a_disk_with_no_room_at_all(rig, eventually, kind):
+    rig.prepare(kind).serve()
+    runs = [rig.run() for _ in range(2)]
+    for run in runs:
+        run.write("f", b"x")
+    for run in runs:
+        rig.sh(f"cd {rig.root}; fallocate -l $(($(df --output=avail -k . | tail -1) - 1024))K {run.run_id} || true")
+        rig.sh(f"cd {rig.root}; cat /dev/zero >>{run.run_id} 2>/dev/null; true")
+        eventually(lambda: "disk_full" in rig.client.health().blockers)
+        closing = run.prepare("run_close", {})
+        closed = rig.client.dispatch(closing)
+        assert (closed.status, rig.client.dispatch(closing)) == ("ok", closed), closed.message
+    assert list(rig.root.glob("stores/*/*/files")) == []
+
+
+def test_a_host_that_runs_out_of_memory_is_not_blamed_on_the_tenant(rig):
+    """The cgroup above the operations stands in for the host: the kernel counts the two kinds of kill alike."""
+    rig.prepare().serve()
+    hog = ["python3", "-c", f"b'x' * {200 * MIB}"]
+    assert rig.run().exec(hog, limits={"memoryMaxBytes": 64 * MIB}).reason == "memory_limit"
+    (rig.cgroup / "memory.max").write_text(str(64 * MIB))
+    new, old = (rig.run().exec(hog, schemaVersion=version) for version in (2, 1))
+    assert (new.reason, old.reason, "host_out_of_memory" in old.message) == ("host_out_of_memory", "sandbox_died", True)
+
+
+def test_the_workspace_helper_has_a_cgroup_of_its_own(rig):
+    def noting_its_cgroup():
+        release = helper.Helper.release
+
+        def note_and_release(self):
+            for cgroup in rig.cgroup.glob("helper-*"):
+                used = linux.read_table(f"{cgroup}/cpu.stat")["usage_usec"][0]
+                limits = [(cgroup / name).read_text().strip() for name in ("pids.max", "memory.max", "cpu.max")]
+                (rig.place / "seen").write_text(repr([int(used) > 0, *limits]))
+            release(self)
+
+        helper.Helper.release = note_and_release
+
+    rig.prepare().serve(noting_its_cgroup)
+    rig.run().write("f", b"x")
+    assert (rig.place / "seen").read_text() == repr([True, "4", str(512 * MIB), "100000 100000"])
+    assert rig.leftovers() == []
+
+
+def test_production_needs_the_amendment_only_for_a_manifest_that_opts_in(rig, eventually):
+    papers = rig.prepare().place / "papers"
+    settings = trial_adr.cosigned(papers) | trial_adr.amendment_unsigned(papers)
+
+    def operate():
+        body = {"schemaVersion": 2, "orgId": "o", "runId": "r", "opId": secrets.token_hex(), "op": "exec_argv"}
+        options = [
+            "--header",
+            f"Authorization: Bearer {rig.token}",
+            "--json",
+            json.dumps(body | {"args": {"argv": ["true"]}}),
+        ]
+        result = json.loads(subprocess.check_output(["curl", "-sS", *options, f"{rig.url}/v1/sandbox/ops"]))
+        return result["reason"], result["amendmentHash"]
+
+    rig.serve(mode="production", **settings)
+    assert operate() == (None, None)
+    rig.stop()
+    rig.manifest.write_bytes(trial_adr.needing_the_amendment(rig.manifest.read_bytes()))
+    assert rig.serve(mode="production", **settings).health().blockers == ["adr_amendment_pending"]
+    assert operate() == ("host_not_ready", None)
+    trial_adr.amendment_cosigned(papers)
+    eventually(lambda: rig.client.health().cutover == "GO")
+    assert operate() == (None, trial_adr.AMENDMENT_HASH)

@@ -1,8 +1,9 @@
 """Step 4: say `go`, watch the sandbox, and see it end. This is the only step in which user code runs.
 
-The deadline is not kept here. The launcher (native/launcher.zig) starts the clock, opens the gate, kills the sandbox
+The launcher (native/launcher.zig) keeps the deadline. It starts the clock, opens the gate, kills the sandbox
 when its time is up, and reports whether that time had passed when the last process was gone. So it makes no
-difference to the outcome if this thread is late.
+difference to the outcome if this thread is late. Our own clock is only a backstop for a sandbox that does not die: it
+can add a timeout, and never takes one away.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import time
 from hw_spec.reasons import Reason
 from hw_supervisor.operation.failures import as_ending
 from hw_supervisor.operation.parts import Parts
-from hw_supervisor.operation.values import AtGate, Ended, Exited, Held
+from hw_supervisor.operation.values import AtGate, Exited, Held, NeverRan
 from hw_supervisor.policy.caps import TREES, Caps
 from hw_supervisor.policy.endings import Ending, over_limit
 from hw_supervisor.sandbox.process import Streams
@@ -22,7 +23,7 @@ _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.2
 _OVERDUE_SECONDS = 0.25
 
 
-def run(parts: Parts, held: Held) -> Exited | Ended:
+def execute(parts: Parts, held: Held) -> Exited | NeverRan:
     admitted, box = held.planned.admitted, held.box
     request, control = admitted.request, admitted.request.control
     try:
@@ -31,7 +32,9 @@ def run(parts: Parts, held: Held) -> Exited | Ended:
         control.raise_if_stopped()
     except Exception as error:
         ending = as_ending(error, request.dispatch.key)
-        return Ended(request, admitted.catalog, ending, admitted.clearance, held.claimed, held.snapshot, held.resources)
+        return NeverRan(
+            request, admitted.catalog, ending, admitted.clearance, held.claimed, held.snapshot, held.resources
+        )
 
     stopped_for, is_overdue = None, False
     try:
