@@ -43,6 +43,7 @@ SAME_FOR_EVERY_USER = (
     *("spec/tests/test_verifier.py", "supervisor/tests/fleet", "supervisor/tests/test_capacity.py"),
     *("supervisor/tests/test_fuzz.py", "worker/tests/test_client.py", "worker/tests/test_gate.py"),
     *("worker/tests/test_guide.py", "worker/tests/test_run.py", "worker/tests/test_written.py"),
+    *("supervisor/tests/faults", "supervisor/tests/test_large_runs.py", "supervisor/tests/test_streamed.py"),
 )
 #: What this run of nox has done. Files in reports/out may be an earlier run's.
 _done: set[str] = set()

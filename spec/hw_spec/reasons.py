@@ -71,6 +71,7 @@ class Reason(StrEnum):
 
     # Only in version 2. The third value is the reason that a version 1 result gives instead.
     RUN_STORE_DAMAGED = "run_store_damaged", "denied", "run_store_lost"
+    INPUT_DAMAGED = "input_damaged", "error", "artifact_failed"
     HOST_OUT_OF_MEMORY = "host_out_of_memory", "error", "sandbox_died"
 
 

@@ -104,6 +104,7 @@ def test_every_reason_is_released_or_maps_to_one_that_is():
 def test_the_new_reasons_mean_what_the_manual_says():
     assert (Reason.RUN_STORE_DAMAGED.status, NEW_REASONS["run_store_damaged"]) == ("denied", "run_store_lost")
     assert (Reason.HOST_OUT_OF_MEMORY.status, NEW_REASONS["host_out_of_memory"]) == ("error", "sandbox_died")
+    assert (Reason.INPUT_DAMAGED.status, NEW_REASONS["input_damaged"]) == ("error", "artifact_failed")
     assert Reason.RUN_STORE_DAMAGED not in NOT_KEPT
 
 
@@ -123,7 +124,7 @@ def test_a_new_reason_is_accepted_in_version_1_exactly_when_it_is_in_version_2(n
         assert in_2 == set()
 
     unmapped = signed(mapped | {"reason": reason}, dispatch["nonce"], KEY)
-    assert found(unmapped, dispatch, policy) == {"field_invalid reason"}
+    assert found(unmapped, dispatch, policy) == {"field_invalid reason"} | (in_2 if name == "accept-denied" else set())
 
 
 def test_a_new_egress_reason_is_mapped_in_version_1_and_rejected_there(monkeypatch):

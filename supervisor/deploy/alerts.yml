@@ -70,7 +70,7 @@ groups:
           summary: "Runs are losing their files."
 
       - alert: SandboxStoreDamaged
-        expr: increase(hw_operations_total{reason="run_store_damaged"}[15m]) > 0
+        expr: increase(hw_operations_total{reason=~"run_store_damaged|input_damaged"}[15m]) > 0
         labels: {severity: ticket}
         annotations:
           summary: "A stored file on {{ $labels.instance }} is missing, or no longer has its hash."

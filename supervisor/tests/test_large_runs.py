@@ -1,13 +1,16 @@
 """The index and the views of a run of many files, and the budget of closed runs."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -58,11 +61,11 @@ PATHS = st.tuples(st.lists(st.sampled_from(["a", "b", "a.b"]), min_size=1, max_s
 def test_a_view_and_a_reloaded_index_follow_any_changes(changes):
     with tempfile.TemporaryDirectory() as scratch, stores_in(Path(scratch)).open(dispatch()) as store:
         write(store, {"first": b"x"})
-        store.take_back(store.lend().view, None)
+        store.take_back(store.lend(), None)
         for number, ((names, ending), look) in enumerate(changes):
             write(store, {"/".join(names) + ending: b"%d" % number})
             if look:
-                store.take_back(store.lend().view, None)
+                store.take_back(store.lend(), None)
         (fresh := store.path / "fresh").mkdir()
         store.link_into(fresh, None)
         assert tree(store.lend().view.home) == tree(fresh)
@@ -104,6 +107,13 @@ def test_a_line_that_a_crash_cut_short_is_ignored_and_a_damaged_one_is_not(tmp_p
         IndexFile(store.path).load()
 
 
+def test_an_index_that_the_disk_cannot_read_is_damage_and_a_lack_of_descriptors_is_not(tmp_path, monkeypatch):
+    for code, expected in ((errno.EIO, index_file.Damaged), (errno.EMFILE, OSError)):
+        monkeypatch.setattr(Path, "read_bytes", Mock(side_effect=OSError(code, os.strerror(code))))
+        with pytest.raises(expected):
+            IndexFile(tmp_path).load()
+
+
 def test_a_change_that_is_refused_leaves_the_index_as_it_was(tmp_path):
     with stores_in(tmp_path, max_bytes=4096).open(dispatch()) as store:
         write(store, {"a/b": b"x"})
@@ -126,11 +136,33 @@ def test_a_large_run_stays_loaded_beside_any_number_of_small_ones(tmp_path):
         assert (again is large, reloaded is small) == (True, False)
 
 
+@pytest.mark.parametrize("is_large", [False, True], ids=["links", "views"])
+def test_our_own_links_never_make_a_file_be_hashed_again(tmp_path, monkeypatch, is_large):
+    monkeypatch.setattr(run_store, "_SPARE_VIEW_SECONDS", 0)
+    with stores_in(tmp_path).open(dispatch()) as store:
+        write(store, {"d/big": bytes(2 * MIB)})
+        monkeypatch.setattr(store.blobs, "is_intact", lambda *_: pytest.fail("it was hashed"))
+        for turn in range(2):
+            places = [tmp_path / f".slot-{turn}-{number}" for number in range(2)]
+            shown = []
+            for place in places:
+                time.sleep(0.02)  # so that the ctime moves
+                place.mkdir()
+                shown.append(store.lend() if is_large else store.link_into(place, None))
+                if is_large:
+                    shown[-1].view.home.rename(place)
+            for snapshot, place in zip(shown, places, strict=True):
+                store.require_still_intact(snapshot, place)
+                store.take_back(snapshot, place)
+            store.drop_spare_views()
+        assert os.stat(store.blobs.folder / store.index.files["d/big"].blob).st_nlink == 1 + is_large
+
+
 def test_spare_views_are_kept_only_for_a_while(tmp_path, monkeypatch):
     stores = stores_in(tmp_path)
     with stores.open(dispatch()) as store:
         make_large(store)
-        for view in [store.lend().view for _ in range(3)]:
+        for view in [store.lend() for _ in range(3)]:
             store.take_back(view, None)
     counts = []
     for seconds in (600, 0):
@@ -148,10 +180,10 @@ def test_an_org_whose_disk_work_hangs_holds_up_no_other(tmp_path, monkeypatch, c
         for content in (b"1", b"2"):
             with stores.open(dispatch(org=org)) as store:
                 write(store, {"f": content})
-                view = store.lend().view
-                store.take_back(view, view.home.rename(store.path / "lent"))
+                lent = store.lend()
+                store.take_back(lent, lent.view.home.rename(store.path / "lent"))
         with contextlib.closing(claim := stores.claim_unopened(dispatch(org=org).key, "sha256:" + "0" * 64)):
-            stores.outcomes.keep(claim, 2, [b"{}"], closes_run=False)
+            stores.outcomes.keep(claim, 2, lambda: [b"{}"])
         stores.unload_idle()
 
     def hang(*arguments, **options):

@@ -63,7 +63,9 @@ class Supervisor:
         deadline = time.monotonic() + _LAST_CHORE_SECONDS
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
-        self.parts.stores.save_as_version_1()
+        with self.parts.reserve.lend_if_full():
+            self.parts.stores.outcomes.write_unwritten()
+            self.parts.stores.save_as_version_1()
         self.parts.network.stop()
         self.parts.root.close()
 
@@ -136,6 +138,7 @@ class Supervisor:
 
     def _tidy(self) -> None:
         self.parts.reserve.refill_if_short()
+        self.parts.stores.outcomes.write_unwritten()
         self.parts.stores.unload_idle()
 
     def _expire(self) -> None:

@@ -36,9 +36,9 @@ class Reserve:
         self._held = 0
 
     @property
-    def is_ample(self) -> bool:
-        """Whether something other than a closing may use it."""
-        return self._held > _FILES // 2
+    def is_low(self) -> bool:
+        """Whether less than half of it could be taken back after it was last lent."""
+        return self._held < _FILES // 2
 
     def lend_if_full(self) -> contextlib.AbstractContextManager[None]:
         return self.lend() if linux.disk_is_full(self._folder.parent) else contextlib.nullcontext()

@@ -31,14 +31,16 @@ def admit(parts: Parts, scheduler: Scheduler, request: Request, scope: ExitStack
         content = kind.expected_upload()
         if bool(content) != bool(request.sender):
             raise Refusal(400, f"op: an upload goes to {UPLOAD_ROUTE} with its content, and no other operation does.")
-        if not kind.closes_run:
+        if not (kind.closes_run and parts.stores.has(request.dispatch.key)):
             _require_room(parts, request, terms)
         control.report_progress("admit")
 
         scope.enter_context(scheduler.place(request, terms.caps.limits.memory_max_bytes))
         control.report_progress("queue")
-        if kind.closes_run:
-            scope.enter_context(parts.reserve.lend_if_full())
+        if kind.closes_run and linux.disk_is_full(parts.root.path):
+            if parts.reserve.is_low:
+                parts.stores.forget_oldest_closed()
+            scope.enter_context(parts.reserve.lend())
         upload = _receive(parts, request, request.sender, content, scope) if content and request.sender else None
         control.raise_if_stopped()
         clearance = parts.readiness.require(catalog.manifest)  # again, since the wait may have been long

@@ -27,9 +27,6 @@ from hw_supervisor.store.outcomes import Claim
 
 log = logging.getLogger(__name__)
 
-#: On a full disk, a result up to this size may be written into the reserve.
-_RESERVE_MAX_BYTES = 1 << 20
-
 
 def attest(parts: Parts, released: Released, scope: ExitStack) -> Attested:
     """Raises Refusal if nothing has run and the outcome cannot be recorded."""
@@ -79,20 +76,8 @@ def _claim_now(parts: Parts, released: Released) -> Claim:
 
 
 def _keep(parts: Parts, released: Released, claim: Claim, result: SignedResult) -> None:
-    """A result that the disk will not take is still delivered. Its claim then answers `result_expired`."""
-
-    def write() -> None:
-        parts.stores.outcomes.keep(claim, result.size_bytes, result.pieces(), released.output.closed_run)
-
+    """A result that the disk refuses is still delivered. Its claim keeps the dispatch from running again."""
     try:
-        try:
-            write()
-        except OSError as error:
-            if not (
-                linux.is_out_of_space(error) and result.size_bytes <= _RESERVE_MAX_BYTES and parts.reserve.is_ample
-            ):
-                raise
-            with parts.reserve.lend():
-                write()
+        parts.stores.outcomes.keep(claim, result.size_bytes, result.pieces, released.output.closed_run)
     except OSError as error:
-        log.error("the result could not be kept", exc_info=error, extra=logs.about(released.request.dispatch.key))
+        log.warning("the disk refused a result", exc_info=error, extra=logs.about(released.request.dispatch.key))

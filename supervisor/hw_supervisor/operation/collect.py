@@ -4,7 +4,7 @@ Where several things went wrong, the first of these is the reason:
 
 1. the supervisor stopped it: a cancel, a flood, a cap that a poll saw passed
 2. a cap is found passed now, even if the program exited 0
-3. its time ran out
+3. its time ran out, or a file that its program was shown has been damaged since `hold` checked it
 4. it failed while the host's disk was full, or its files could not be kept
 5. the egress proxy died
 6. what the shell reported, or what the operation's kind objects to in its answer
@@ -44,7 +44,8 @@ def collect(parts: Parts, exited: Exited) -> Finished:
     if not exited.is_gone:
         return Finished(held, exited.stopped_for or timeout or sandbox_died(), output)
 
-    ending = exited.stopped_for or ending_of(lambda: _check_limits(exited), key) or timeout  # 1, 2 and 3
+    ending = exited.stopped_for or ending_of(lambda: _check_limits(exited), key)  # 1 and 2
+    ending = ending or timeout or ending_of(lambda: _check_input(held), key)  # 3
     try:
         output, failure = _read_answer(parts, exited, output)  # 6
     except Exception as error:
@@ -69,6 +70,12 @@ def _check_limits(exited: Exited) -> None:
     for tree in TREES:
         box.slot.remove_if_empty(tree)  # so that no helper is started to measure nothing
     check_caps(box, caps, is_running=False)
+
+
+def _check_input(held: Held) -> None:
+    """A kind that launches no program checks what it returns in its `answer`."""
+    if held.snapshot and held.planned.admitted.kind.program():
+        held.claimed.store.require_still_intact(held.snapshot, held.box.slot.input)
 
 
 def _read_answer(parts: Parts, exited: Exited, output: Output) -> tuple[Output, Ending | None]:

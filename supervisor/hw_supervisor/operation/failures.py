@@ -13,8 +13,15 @@ log = logging.getLogger(__name__)
 
 
 def as_ending(error: Exception, key: OperationKey | None) -> Ending:
+    try:
+        return _explain(error, key)
+    finally:
+        error.__traceback__ = None  # its frames would keep the whole operation, with its spool files, in memory
+
+
+def _explain(error: Exception, key: OperationKey | None) -> Ending:
     if isinstance(error, Ending):
-        return Ending(error.reason, error.message)  # without the traceback, whose frames hold the whole operation
+        return Ending(error.reason, error.message)
     if linux.is_out_of_space(error):
         return disk_full()
     log.error("the operation failed", exc_info=error, extra=logs.about(key) if key else None)

@@ -68,7 +68,7 @@ def _give_back(
     parts: Parts, scheduler: Scheduler, request: Request, state: Held | NeverRan
 ) -> tuple[Cleanup, str | None]:
     request.control.wake_with(None)  # the sandbox's descriptors are about to be closed
-    _return_view(state)
+    _return_files(state)
     resources = state.resources
     left, failure = free(parts, resources)
     if failure:
@@ -76,14 +76,14 @@ def _give_back(
     return _flags([left], cgroup_killed=bool(resources.compute and resources.compute.killed)), failure
 
 
-def _return_view(state: Held | NeverRan) -> None:
-    """A view is kept for the next operation only if no process can be looking at it. Else it goes with the slot."""
+def _return_files(state: Held | NeverRan) -> None:
+    """The store takes its files out of the slot, but only if no process can be looking at them."""
     resources = state.resources
-    if state.claimed and state.snapshot and state.snapshot.view:
+    if state.claimed and state.snapshot:
         with contextlib.suppress(OSError):
             if resources.processes:
                 resources.processes.release()
-            state.claimed.store.take_back(state.snapshot.view, resources.slot.input if resources.slot else None)
+            state.claimed.store.take_back(state.snapshot, resources.slot.input if resources.slot else None)
 
 
 def free(parts: Parts, resources: Resources) -> tuple[Resources, str | None]:

@@ -49,6 +49,7 @@ def sign(parts: Parts, released: Released, duration_ms: int) -> SignedResult:
 
 def _outcome(parts: Parts, released: Released, duration_ms: int) -> dict[str, Any]:
     dispatch, ending = released.request.dispatch, released.ending
+    store = released.claimed.store if released.claimed else None
     return {
         "orgId": dispatch.org_id,
         "runId": dispatch.run_id,
@@ -60,7 +61,7 @@ def _outcome(parts: Parts, released: Released, duration_ms: int) -> dict[str, An
         "durationMs": duration_ms,
         "dispatchHash": released.request.dispatch_hash,
         "requestedNetwork": requested_network(dispatch, released.catalog.manifest),
-        "storeId": released.claimed.store.index.store_id if released.claimed else None,
+        "storeId": store.index.store_id if store and not store.is_stand_in else None,
         "inputHash": released.snapshot.hash if released.snapshot else None,
     }
 

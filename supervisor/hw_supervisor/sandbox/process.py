@@ -168,6 +168,8 @@ class Sandbox:
         """Ends the sandbox, and takes the last of its output. True once the kernel shows that no process is left."""
         deadline = time.monotonic() + seconds
         self.child.stop()
+        for feed in [stream for stream in self._streams.values() if isinstance(stream, Feed)]:
+            self._watch.unregister(self._streams.pop(feed.fd).fd)
         while not self.wait(deadline - time.monotonic()) and time.monotonic() < deadline:
             pass
         is_gone = self.child.exit is not None or (self.child.ended and self._ends_unguarded(seconds))

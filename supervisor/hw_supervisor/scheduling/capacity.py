@@ -98,7 +98,9 @@ class Capacity:
             self._gave_up = {org: at for org, at in self._gave_up.items() if now - at < _GAVE_UP_SECONDS}
             self._gave_up[ticket.org] = now
         control.raise_if_stopped()
-        raise ticket.refusal or _busy("no place came free in time")
+        if ticket.refusal:  # a copy, or the exception and this frame would keep each other and the dispatch alive
+            raise Refusal(ticket.refusal.status, str(ticket.refusal))
+        raise _busy("no place came free in time")
 
     def leave(self, org: str, memory: int) -> None:
         with self._mutex:

@@ -8,7 +8,7 @@ import secrets
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from hw_spec.reasons import Reason
 from hw_spec.text import quoted
@@ -25,13 +25,36 @@ _PIECE_BYTES = 256 * 1024
 _NAMED = 5
 
 
-def damaged(paths: list[str]) -> Ending:
+def damaged(paths: list[str], while_running: bool = False) -> Ending:
     more = f" and {len(paths) - _NAMED} more" if len(paths) > _NAMED else ""
-    return Ending(
-        Reason.RUN_STORE_DAMAGED,
+    cause = (
         f"This worker's disk no longer holds what was stored as {', '.join(map(quoted, paths[:_NAMED]))}{more}: the "
-        "content is damaged or missing. Write that again, or close this run and start a new one.",
+        "content is damaged or missing. Write that again, or close this run and start a new one."
     )
+    if while_running:
+        return Ending(Reason.INPUT_DAMAGED, f"{cause} The program ran, and may have read the damaged content.")
+    return Ending(Reason.RUN_STORE_DAMAGED, cause)
+
+
+class _Stamp(NamedTuple):
+    """Any write moves a file's ctime, and no process can set it back."""
+
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+
+def _stamp(path: str) -> _Stamp | None:
+    """None unless there is a regular file."""
+    try:
+        status = os.lstat(path)
+    except OSError as error:
+        if error.errno not in DAMAGE:
+            raise
+        return None
+    is_file = stat.S_ISREG(status.st_mode)
+    return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) if is_file else None
 
 
 class Blobs:
@@ -40,8 +63,8 @@ class Blobs:
         self._run = run
         self._budget = budget
         self._turn = turn
-        #: The mtime that each blob had when its bytes were last hashed and found right.
-        self._hashed_at: dict[str, int] = {}
+        #: The stamp that each blob had when its bytes were last hashed and found right.
+        self._stamps: dict[str, _Stamp | None] = {}
 
     def create(self, executable: bool) -> tuple[str, BinaryIO]:
         """The input is bound read-only, but its mode is what `cp` gives a copy, so the owner may write."""
@@ -58,7 +81,7 @@ class Blobs:
                     size += file.write(piece)
             file.flush()
             linux.start_writeback(file.fileno())
-            self._hashed_at[name] = os.fstat(file.fileno()).st_mtime_ns
+            self._stamps[name] = _stamp(f"{self.folder}/{name}")
         return Stored(name, size, f"sha256:{total.hexdigest()}", executable)
 
     def discard(self, files: Iterable[Stored | None]) -> None:
@@ -66,38 +89,53 @@ class Blobs:
             if file and file.blob:
                 with contextlib.suppress(OSError):  # what stays is unlisted, and goes when the store is next loaded
                     os.unlink(self.folder / file.blob)
-                self._hashed_at.pop(file.blob, None)
+                self._stamps.pop(file.blob, None)
                 self._budget.add(self._run, -blocks(file.size))
 
+    def link(self, file: Stored, path: str) -> None:
+        with self._keeping_its_stamp(file):
+            os.link(f"{self.folder}/{file.blob}", path)
+
+    def unlink(self, file: Stored, path: str) -> None:
+        with self._keeping_its_stamp(file):
+            os.unlink(path)
+
+    @contextlib.contextmanager
+    def _keeping_its_stamp(self, file: Stored) -> Iterator[None]:
+        """Adding or removing a link moves the ctime too. Our own links must not make us hash the bytes again."""
+        before = _stamp(blob := f"{self.folder}/{file.blob}")
+        yield
+        after = _stamp(blob)
+        if before and after and before == self._stamps.get(file.blob) == after._replace(ctime_ns=before.ctime_ns):
+            self._stamps[file.blob] = after
+
     def is_unchanged(self, path: str, file: Stored) -> bool:
-        """Whether the link at `path` still has the size and the mtime with which its bytes were found right."""
-        try:
-            status = os.lstat(path)
-        except OSError:
-            return False
-        return status.st_size == file.size and status.st_mtime_ns == self._hashed_at.get(file.blob)
+        """Whether the link at `path` still has the stamp with which its bytes were found right."""
+        stamp = _stamp(path)
+        return stamp is not None and stamp == self._stamps.get(file.blob)
 
     def is_intact(self, path: str, file: Stored, part: Spool | None = None, offset: int = 0) -> bool:
         """Hashes the link at `path`. `part` is what a sandbox read from it at `offset`, and is hashed in that place."""
-        total = hashlib.sha256()
+        stamp = _stamp(path)
+        is_intact = (
+            stamp is not None and stamp.size == file.size and self._hash(path, file, part, offset) == file.sha256
+        )
+        self._stamps[file.blob] = stamp if is_intact else None
+        return is_intact
+
+    def _hash(self, path: str, file: Stored, part: Spool | None, offset: int) -> str | None:
+        total, end = hashlib.sha256(), offset + (part.size if part else 0)
         try:
-            status = os.lstat(path)
-            if stat.S_ISREG(status.st_mode) and status.st_size == file.size:
-                with open(path, "rb", buffering=0) as stream:
-                    end = offset + (part.size if part else 0)
-                    pieces = part.pieces(length=_PIECE_BYTES) if part else iter(())
-                    for source in (_between(stream, 0, offset), pieces, _between(stream, end, file.size)):
-                        while self._hash_next(source, total):
-                            pass
+            with open(path, "rb", buffering=0) as stream:
+                pieces = part.pieces(length=_PIECE_BYTES) if part else iter(())
+                for source in (_between(stream, 0, offset), pieces, _between(stream, end, file.size)):
+                    while self._hash_next(source, total):
+                        pass
         except OSError as error:
             if error.errno not in DAMAGE:
                 raise
-        else:
-            if f"sha256:{total.hexdigest()}" == file.sha256 and status.st_size == file.size:
-                self._hashed_at[file.blob] = status.st_mtime_ns
-                return stat.S_ISREG(status.st_mode)
-        self._hashed_at.pop(file.blob, None)
-        return False
+            return None
+        return f"sha256:{total.hexdigest()}"
 
     def _hash_next(self, source: Iterator[bytes], total: "hashlib._Hash") -> bool:
         with self._turn:

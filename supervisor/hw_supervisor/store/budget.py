@@ -1,5 +1,6 @@
 """The bytes of all the stores together, and each org's share of them, counted in whole blocks as the disk does."""
 
+import itertools
 import os
 import threading
 from collections import Counter
@@ -69,6 +70,10 @@ class Budget:
         with self._mutex:
             self._closed.pop(run, None)
             self._add(run, -self._open[run])
+
+    def oldest_closed_runs(self, count: int) -> list[RunKey]:
+        with self._mutex:
+            return list(itertools.islice(self._closed, count))
 
     def surplus_closed_runs(self) -> list[RunKey]:
         """The closed runs that must go before their TTL: the oldest of each org that has more than an equal share."""

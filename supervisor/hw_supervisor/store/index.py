@@ -71,7 +71,7 @@ class Index:
     @property
     def memory_bytes(self) -> int:
         """Roughly what it takes in memory."""
-        return 4096 + 600 * len(self.files) + self._name_bytes
+        return 4096 + 800 * len(self.files) + self._name_bytes
 
     @property
     def overhead_bytes(self) -> int:

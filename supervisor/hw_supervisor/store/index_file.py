@@ -8,11 +8,13 @@ a file, and so calls the store lost: it never shows the files as they were befor
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
 from hw_spec.names import check_relative_path
 from hw_supervisor import linux
+from hw_supervisor.store.blobs import DAMAGE
 from hw_supervisor.store.index import EMPTY_FOLDER, FEW_ENTRIES, Change, Index, Stored
 
 NAME = "index.json"
@@ -56,8 +58,10 @@ class IndexFile:
                 index.apply({path: None if new is None else _stored(path, new) for path, new in line["files"].items()})
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError, IsADirectoryError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise Damaged from None
+        except OSError as error:
+            raise Damaged if error.errno in DAMAGE else error from None
         self._whole_bytes, self._size = end, None if torn else len(text)
         return index
 
@@ -96,6 +100,8 @@ class IndexFile:
                 size = file.write(_whole(index))
                 file.flush()
                 os.fsync(file.fileno())
+            if self._path.is_dir():  # damage, which must not keep the run from closing
+                shutil.rmtree(self._path)
             draft.replace(self._path)
             os.fsync(folder)
         except OSError:

@@ -14,11 +14,12 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from hw_spec.dispatch import OperationKey
-from hw_spec.limits import KIB
+from hw_spec.limits import KIB, MIB
 from hw_supervisor import linux
 from hw_supervisor.locks import KeyedLocks, Lock
 from hw_supervisor.store.budget import Budget, RunKey, blocks
@@ -33,6 +34,8 @@ _EXPIRED = b"expired\n"
 _CHECKSUM = "user.humanwork.crc32"
 _PIECE_BYTES = 256 * KIB
 _RUNS_COUNTED = 4096
+#: Results that the disk has refused wait in memory: each up to this size, and all together.
+_UNWRITTEN_EACH_BYTES, _UNWRITTEN_MAX_BYTES = MIB, 32 * MIB
 #: The run's folder and its `ops`.
 _FOLDERS_BYTES = 2 * linux.BLOCK_BYTES
 
@@ -40,18 +43,22 @@ _FOLDERS_BYTES = 2 * linux.BLOCK_BYTES
 class Outcome:
     """One open outcome file. It is closed with the last reference to it."""
 
-    def __init__(self, fd: int, turn: Lock) -> None:
+    def __init__(self, fd: int, turn: Lock, unwritten: bytes | None = None) -> None:
+        """`unwritten` is its result, if the disk has not taken that yet."""
         self._fd = fd
+        self._unwritten = unwritten
         self._turn = turn
         weakref.finalize(self, os.close, fd).atexit = False
         head = _HEAD.match(os.pread(fd, _HEAD_MAX_BYTES, 0))
         #: None where a crash came before it was written, or it is damaged, or a newer release wrote it.
         self.dispatch_hash = head[1].decode() if head else None
         self._start = head.end() if head else 0
-        self.size_bytes = os.fstat(fd).st_size - self._start - 1
+        self.size_bytes = len(unwritten) if unwritten else os.fstat(fd).st_size - self._start - 1
 
     def state(self) -> Literal["kept", "unfinished", "expired", "damaged"]:
         """Reads the whole result, in pieces."""
+        if self._unwritten:
+            return "kept"
         checksum, has_hole = 0, False
         for piece in self.pieces():
             checksum, has_hole = zlib.crc32(piece, checksum), has_hole or b"\0" in piece
@@ -61,12 +68,15 @@ class Outcome:
         with contextlib.suppress(OSError):
             expected = os.getxattr(self._fd, _CHECKSUM)
         is_whole = self.size_bytes > 0 and os.pread(self._fd, 2, self._start + self.size_bytes - 1) == b"}\n"
-        if not self.dispatch_hash or not (is_whole or expected):
-            return "unfinished"
-        return "kept" if is_whole and not has_hole and expected in (None, checksum.to_bytes(4)) else "damaged"
+        if not (self.dispatch_hash and is_whole):
+            return "damaged" if expected else "unfinished"  # a checksum shows that a result was once here
+        return "kept" if not has_hole and expected in (None, checksum.to_bytes(4)) else "damaged"
 
     def pieces(self) -> Iterator[bytes]:
         """The result's JSON. It ends early if the result is dropped meanwhile."""
+        if self._unwritten:
+            yield self._unwritten
+            return
         for offset in range(0, self.size_bytes, _PIECE_BYTES):
             with self._turn:
                 piece = os.pread(self._fd, min(_PIECE_BYTES, self.size_bytes - offset), self._start + offset)
@@ -101,17 +111,19 @@ class Outcomes:
         self._max_bytes = max_bytes
         self._locks = KeyedLocks()  # by run
         self._kept_bytes: dict[RunKey, int] = {}  # of the runs that were used last
+        self._unwritten: dict[OperationKey, bytes] = {}
         self._mutex = threading.Lock()
 
     def _folder(self, run: RunKey) -> Path:
         return self._stores.joinpath(*run, "ops")
 
     def find(self, key: OperationKey) -> Outcome | None:
+        unwritten = None if self._budget.is_closed(RunKey(key.org, key.run)) else self._unwritten.get(key)
         try:
             fd = os.open(f"{self._stores}/{key.org}/{key.run}/ops/{key.op}", os.O_RDONLY | os.O_NONBLOCK)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return Outcome(fd, self._turns[key.org])
+        return Outcome(fd, self._turns[key.org], unwritten)
 
     def claim(self, key: OperationKey, dispatch_hash: str) -> Claim:
         """The caller has seen that there is no such outcome, and keeps others from making one."""
@@ -135,8 +147,11 @@ class Outcomes:
         claim.path.unlink()
         self._budget.add(claim.run, -blocks(claim.size))
 
-    def keep(self, claim: Claim, size: int, pieces: Iterable[bytes], closes_run: bool) -> None:
-        """Adds the result to its claim. If the disk refuses it, this raises OSError and leaves it `expired`."""
+    def keep(self, claim: Claim, size: int, pieces: Callable[[], Iterable[bytes]], closes_run: bool = False) -> None:
+        """Adds the result to its claim. Raises OSError if the disk refuses it.
+
+        The file then says `expired`. A result that is not too large stays in memory, until `write_unwritten` succeeds.
+        """
         with self._locks[claim.run]:
             if closes_run:
                 self._drop_oldest(claim.run, above=0, down_to=0, spare=0)
@@ -146,12 +161,34 @@ class Outcomes:
                 _mark_expired(claim.fd, claim.size)
                 return
             try:
-                _write_result(claim, pieces)
+                _write_result(claim, pieces())
             except OSError:
+                if size <= _UNWRITTEN_EACH_BYTES:
+                    self._hold_unwritten(OperationKey(*claim.run, claim.path.name), b"".join(pieces()))
                 _mark_expired(claim.fd, claim.size)
                 raise
             self._budget.add(claim.run, blocks(claim.size + size + 1) - blocks(claim.size))
             self._count(claim.run, size)
+
+    def write_unwritten(self) -> None:
+        """Offers the disk once more each result that it has refused."""
+        for key, result in self._unwritten.copy().items():
+            run = RunKey(key.org, key.run)
+            try:
+                with open(path := self._folder(run) / key.op, "r+b", buffering=0) as file:
+                    if head := _HEAD.match(file.read(_HEAD_MAX_BYTES)):
+                        self.keep(Claim(run, path, file.fileno(), head.end()), len(result), partial(list, [result]))
+            except FileNotFoundError:  # its run has expired
+                pass
+            except OSError:
+                return
+            with self._mutex:
+                del self._unwritten[key]
+
+    def _hold_unwritten(self, key: OperationKey, result: bytes) -> None:
+        with self._mutex:
+            if sum(map(len, self._unwritten.values())) + len(result) <= _UNWRITTEN_MAX_BYTES:
+                self._unwritten[key] = result
 
     def drop_older_than(self, run: RunKey, mtime_ns: int) -> None:
         for written, path, size in _results(self._folder(run)):

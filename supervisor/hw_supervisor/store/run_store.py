@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from hw_spec.manifest import StorePolicy
@@ -45,11 +45,11 @@ class Shared:
 class Snapshot:
     """The run as one operation sees it."""
 
-    #: The `inputHash`, of the run's whole list of files.
-    hash: str
-    #: The files that were linked for this operation alone.
-    files: Files = field(default_factory=dict)
-    #: Or the tree that was lent to it, with all of them.
+    #: The `inputHash`, of the run's whole list of files. None if that list is lost.
+    hash: str | None
+    #: The files that it is shown.
+    files: Files
+    #: The tree that was lent to it, unless they were linked for it alone.
     view: View | None = None
 
 
@@ -66,6 +66,8 @@ class RunStore:
         self._views: weakref.WeakSet[View] = weakref.WeakSet()
         self._idle_views: list[View] = []
         self._is_prepared = False
+        #: True for the empty stand-in with which a run is closed whose index cannot be read.
+        self.is_stand_in = False
         self._mutex = threading.Lock()
 
     @property
@@ -79,9 +81,9 @@ class RunStore:
             files = {path: self.index.files[path] for path in (select(self.index) if select else self.index.files)}
             if files:
                 self._prepare()
-                views.link(place, views.names_of(files), self.index, self.blobs.folder, self._turn)
+                views.link(place, views.names_of(files), self.index, self.blobs, self._turn)
                 self._require_intact(place, files)
-            return Snapshot(self.index.hash, files)
+            return Snapshot(None if self.is_stand_in else self.index.hash, files)
 
     def lend(self) -> Snapshot:
         """A view of all the files, for a slot to move in. Raises the Ending for damage. `take_back` must follow."""
@@ -92,21 +94,34 @@ class RunStore:
             with self._within_quota():
                 view = View(self._views_folder / secrets.token_hex(8), self.index) if is_new else self._idle_views.pop()
                 try:
-                    view.update(self.index, self.blobs.folder, self._turn, is_new)
+                    view.update(self.index, self.blobs, self._turn, is_new)
                     self._require_intact(view.home, self.index.files)
                 except BaseException:
                     shutil.rmtree(view.home, ignore_errors=True)
                     raise
             self._views.add(view)
-            return Snapshot(self.index.hash, view=view)
+            return Snapshot(self.index.hash, self.index.files.copy(), view)
 
-    def take_back(self, view: View, place: Path | None) -> None:
-        """`place` is where a slot has the view, if one took it. A view that cannot be kept goes with that slot."""
+    def require_still_intact(self, snapshot: Snapshot, place: Path) -> None:
+        """After a program has run on the files at `place`. Raises the Ending if one was damaged meanwhile."""
+        if snapshot.files:
+            with self._mutex:
+                self._require_intact(place, snapshot.files, has_run=True)
+
+    def take_back(self, snapshot: Snapshot, place: Path | None) -> None:
+        """`place` is the slot's input, if there is a slot. Whatever cannot be taken back goes with that slot."""
+        if snapshot.view:
+            self._take_back_view(snapshot.view, place)
+        elif place and snapshot.files:
+            with self._mutex:
+                views.unlink(place, snapshot.files, self.blobs, self._turn)
+
+    def _take_back_view(self, view: View, place: Path | None) -> None:
         with self._mutex, contextlib.suppress(OSError):
             if place and linux.is_gone(view.home):
                 place.rename(view.home)
             try:
-                view.update(self.index, self.blobs.folder, self._turn)  # lets go of replaced files
+                view.update(self.index, self.blobs, self._turn)  # lets go of replaced files
             except OSError:
                 shutil.rmtree(view.home)
             else:
@@ -120,15 +135,18 @@ class RunStore:
                 if len(self._idle_views) < 2 or time.monotonic() - self._idle_views[0].idle_since < _SPARE_VIEW_SECONDS:
                     return
                 spare = self._idle_views.pop(0)
+                views.unlink(spare.home, self.index.files, self.blobs, self._turn)
+                shutil.rmtree(spare.home, ignore_errors=True)
             finally:
                 self._mutex.release()
-            shutil.rmtree(spare.home, ignore_errors=True)
 
     def open_file(self, path: str, sha256: str) -> int | None:
-        """A descriptor of that file, if the run still lists it with this hash."""
-        with self._mutex, contextlib.suppress(FileNotFoundError):
+        """A descriptor of that file, if the run still lists it with this hash and it is not damaged."""
+        with self._mutex:
             if (file := self.index.files.get(path)) and file.sha256 == sha256:
-                return os.open(self.blobs.folder / file.blob, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+                blob = f"{self.blobs.folder}/{file.blob}"
+                if self.blobs.is_unchanged(blob, file) or self.blobs.is_intact(blob, file):
+                    return os.open(blob, os.O_RDONLY)
         return None
 
     def write_blob(self, pieces: Iterable[bytes], size: int, executable: bool) -> Stored:
@@ -210,8 +228,8 @@ class RunStore:
                 (self.blobs.folder / name).unlink()
         self._is_prepared = True
 
-    def _require_intact(self, tree: Path, files: Files) -> None:
-        """Hashes every file of a small run. In a larger one, it hashes those whose size or mtime is new to us."""
+    def _require_intact(self, tree: Path, files: Files, has_run: bool = False) -> None:
+        """Hashes every file of a small run. In a larger one, it hashes those that have changed since they last were."""
         suspects = [path for path, file in files.items() if file.blob]
         if not self.index.is_small:
             suspects, candidates = [], suspects
@@ -219,7 +237,7 @@ class RunStore:
                 with self._turn:
                     suspects += [path for path in batch if not self.blobs.is_unchanged(f"{tree}/{path}", files[path])]
         if paths := [path for path in suspects if not self.blobs.is_intact(f"{tree}/{path}", files[path])]:
-            raise damaged(sorted(paths))
+            raise damaged(sorted(paths), has_run)
 
     def _require_open(self, keeping: bool = False) -> None:
         if self.index.closed:

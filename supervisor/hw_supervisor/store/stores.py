@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 _IDLE_SMALL_MAX = 64
 #: Larger ones stay for this long, as far as they fit in this much memory.
 _IDLE_SECONDS, _IDLE_MAX_BYTES = 300, 512 * MIB
+_FORGOTTEN_AT_ONCE = 4
 #: Holds runs that are being deleted. No id begins with a dot.
 _EXPIRED = ".expired"
 
@@ -41,7 +42,7 @@ class Stores:
         self.budget = shared.budget
         self.outcomes = Outcomes(folder, shared.budget, shared.turns, lambda: shared.policy().results_max_bytes)
         #: By run. Whoever makes, loads or retires a run's folder holds its lock.
-        self._locks = KeyedLocks()
+        self._locks = KeyedLocks(threading.RLock)
         #: Guards the tables below, and is never held over disk work.
         self._mutex = threading.Lock()
         self._loaded: dict[RunKey, RunStore] = {}
@@ -82,7 +83,10 @@ class Stores:
                     self._idle_since[key] = time.monotonic()
 
     def has(self, key: OperationKey) -> bool:
-        return self._folder.joinpath(key.org, key.run, index_file.NAME).exists()
+        """Whether the run has a store here, even a damaged one."""
+        return any(
+            os.path.lexists(self._folder.joinpath(key.org, key.run, name)) for name in (index_file.NAME, "files")
+        )
 
     def claim_unopened(self, key: OperationKey, dispatch_hash: str) -> Claim:
         """For a dispatch that will not run, and so must not choose its run's specialist."""
@@ -123,6 +127,16 @@ class Stores:
                 with self._locks[key]:
                     if key in surplus or self._has_expired(key):
                         self._retire(key)
+        self._delete_retired()
+
+    def forget_oldest_closed(self) -> None:
+        """The last resort on a full disk, where the records of closed runs would keep others from closing."""
+        for key in self.budget.oldest_closed_runs(_FORGOTTEN_AT_ONCE):
+            with self._locks[key], contextlib.suppress(OSError):
+                self._retire(key)
+        self._delete_retired()
+
+    def _delete_retired(self) -> None:
         for path in list(self._folder.glob(f"{_EXPIRED}/*")):
             shutil.rmtree(path, ignore_errors=True)
 
@@ -170,10 +184,11 @@ class Stores:
     def _salvage(self, key: RunKey, dispatch: Dispatch) -> RunStore:
         """An empty stand-in for a store whose index cannot be read, so that its run can be closed."""
         path, index = self._path(key), Index(dispatch.store_id or secrets.token_hex(16), dispatch.specialist_id)
-        shutil.rmtree(path / index_file.NAME, ignore_errors=True)  # if it has become a folder
         self.budget.forget(key)
         self.budget.add(key, self.outcomes.weigh(key) + weigh_files(index))
-        return RunStore(key, path, index, IndexFile(path), self._shared)
+        store = RunStore(key, path, index, IndexFile(path), self._shared)
+        store.is_stand_in = True
+        return store
 
     @staticmethod
     def _authorized(store: RunStore | None, dispatch: Dispatch) -> RunStore | None:
@@ -201,7 +216,7 @@ class Stores:
             self._retire(key)
 
     def _retire(self, key: RunKey) -> None:
-        """Moves a run that nobody uses out of the way. `expire` deletes it."""
+        """Moves a run that nobody uses out of the way. `_delete_retired` deletes it."""
         if key in self._users:
             return
         try:

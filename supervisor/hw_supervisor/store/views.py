@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from hw_supervisor.locks import Lock
-from hw_supervisor.store.blobs import DAMAGE
-from hw_supervisor.store.index import Index, parents
+from hw_supervisor.store.blobs import DAMAGE, Blobs
+from hw_supervisor.store.index import Files, Index, parents
 
 T = TypeVar("T")
 _BATCH = 64
@@ -29,7 +29,7 @@ def names_of(paths: Iterable[str]) -> set[str]:
     return {name for path in paths for name in (path.removesuffix("/"), *parents(path))}
 
 
-def link(tree: Path, names: Iterable[str], index: Index, blobs: Path, turn: Lock) -> None:
+def link(tree: Path, names: Iterable[str], index: Index, blobs: Blobs, turn: Lock) -> None:
     """Makes those of `names` that the index has. A blob that is damaged is left out, for the check to find."""
     for batch in batches(sorted(names)):
         with turn:
@@ -38,10 +38,22 @@ def link(tree: Path, names: Iterable[str], index: Index, blobs: Path, turn: Lock
                     if name in index.folders:
                         os.mkdir(f"{tree}/{name}")
                     elif file := index.files.get(name):
-                        os.link(f"{blobs}/{file.blob}", f"{tree}/{name}")
+                        blobs.link(file, f"{tree}/{name}")
                 except OSError as error:
                     if error.errno not in (*DAMAGE, errno.EEXIST):
                         raise
+
+
+def unlink(tree: Path, files: Files, blobs: Blobs, turn: Lock) -> None:
+    """Removes the links to these files, and leaves the folders.
+
+    Deleting the tree in any other way is as safe, but makes the next operation hash the files again.
+    """
+    for batch in batches(files.items()):
+        with turn:
+            for path, file in batch:
+                with contextlib.suppress(OSError):
+                    blobs.unlink(file, f"{tree}/{path}")
 
 
 class View:
@@ -57,7 +69,7 @@ class View:
         self.outdated = {path.removesuffix("/") for path in index.files} | index.folders.keys()
         home.mkdir()
 
-    def update(self, index: Index, blobs: Path, turn: Lock, is_new: bool = False) -> None:
+    def update(self, index: Index, blobs: Blobs, turn: Lock, is_new: bool = False) -> None:
         for batch in batches([] if is_new else sorted(self.outdated, reverse=True)):
             with turn:
                 for name in batch:

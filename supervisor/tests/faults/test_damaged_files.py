@@ -165,7 +165,8 @@ def test_a_program_whose_input_was_damaged_under_it_is_not_ok(used_run, content,
     damage(run, content, how)
     os.kill(pid, signal.SIGUSR1)
     result = run.verified(dispatch, answer.result())
-    assert (result.reason, PATH in (result.message or "")) == ("run_store_damaged", True), result.stdout
+    assert (result.reason, PATH in (result.message or "")) == ("input_damaged", True), result.stdout
+    assert (result.status, result.exit_code) == ("error", 0)  # not a denial, since the program ran
 
 
 @pytest.mark.parametrize("how", ["deleted", "replaced"])

@@ -83,6 +83,7 @@ def test_a_damaged_index_is_a_lost_run_that_closes(runs_with_a_damaged_index, ho
     assert [run.send(dispatch).reason for dispatch in dispatches] == ["run_store_lost"] * 4
     closed = run.do("run_close")
     assert closed.status == "ok", closed.message
+    assert (closed.store_id, closed.input_hash, closed.payload) == (None, None, {"fileCount": None})
     assert [path for path in run.folder.glob("files/**/*") if not path.is_dir()] == []
     assert run.python("pass", storeId=None).reason == "run_store_lost"
     assert (run.stack.folder / "decoy").read_text() == "a file of the host"
@@ -116,6 +117,18 @@ def test_a_large_runs_index_that_loses_its_end_never_gives_stale_files(own_stack
     assert run.do("run_close").status == "ok"
 
 
+def test_a_closing_that_cannot_be_recorded_is_refused_and_hangs_nothing(own_stack, plain_run, down):
+    run = plain_run(stack := own_stack(), 2)
+    run.write("f", b"content")
+    with down(stack):
+        (run.folder / "index.json").write_text("null")
+        (run.folder / "ops").rename(run.folder / "elsewhere")
+        (run.folder / "ops").touch()
+    assert run.post(closing := run.prepare("run_close", {}))[0] == 503
+    (run.folder / "ops").unlink()
+    assert run.send(closing).status == "ok"
+
+
 def zeroed(start, end):
     return lambda data: data[:start] + bytes(len(data[start:end])) + (data[end:] if end else b"")
 
@@ -143,7 +156,8 @@ def test_a_damaged_kept_result_is_not_served_and_does_not_run_again(module_stack
     assert run.send(dispatch).status == "ok"
     with_bytes(OUTCOME_DAMAGE[how])(run.folder / "ops" / dispatch["opId"])
     first, second = run.send(dispatch), run.send(dispatch)
-    assert first.reason in ("result_expired", "interrupted")
+    has_checksum = bool(os.listxattr(run.folder / "ops" / dispatch["opId"]))
+    assert first.reason == "result_expired" or (first.reason == "interrupted" and not has_checksum)
     assert (second.reason, first.stdout, len(run.paths())) == (first.reason, "", 1)
     assert run.do("run_close").status == "ok"
 

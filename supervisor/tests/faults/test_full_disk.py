@@ -22,6 +22,7 @@ MEGABYTES, INODES = 64, 6000
 class Disk:
     def __init__(self, stack, seen_from_outside, lacks):
         self.stack = stack
+        self.root = seen_from_outside / "root"
         self._filler = seen_from_outside / "filler"
         self._lacks = lacks
         self._names = itertools.count()
@@ -105,6 +106,23 @@ def test_runs_close_one_after_another_while_something_takes_all_that_they_free(d
         assert (result.status, result.cleanup.complete) == ("ok", True), result.message
         closings.append((run, dispatch, answer))
     assert [run.post(dispatch) == answer for run, dispatch, answer in closings] == [True] * len(runs)
+
+
+def test_closings_that_free_nothing_cannot_use_up_the_reserve(disk, plain_run):
+    """Each leaves a record. Here the reserve has been cut short, as some hundreds of them would leave it."""
+    empty, wanted = [plain_run(disk.stack, 2) for _ in range(40)], plain_run(disk.stack, 2)
+    for run in (*empty, wanted):
+        assert run.paths() == []
+    for run in empty[:8]:
+        assert run.do("run_close").status == "ok"
+    for number in range(20, 64):
+        (disk.root / "reserve" / str(number)).unlink()
+    disk.fill()
+    assert plain_run(disk.stack, 2).do("run_close").reason == "host_disk_full"  # there is no such run
+    for run in (*empty[8:], wanted):
+        disk.fill()
+        assert run.do("run_close").status == "ok"
+    assert len(list(disk.root.glob("stores/*/*"))) < len(empty)
 
 
 def test_many_runs_close_at_once(disk, plain_run, in_background):

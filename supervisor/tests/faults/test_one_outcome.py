@@ -91,7 +91,9 @@ def test_descriptors_that_run_out_at_any_step(own_stack, plain_run, in_backgroun
 
 
 @pytest.mark.parametrize("most_bytes", [0, 2000], ids=["nothing", "no-result"])
-def test_a_result_that_cannot_be_recorded_is_not_given(own_stack, plain_run, ready, version, most_bytes):
+def test_a_dispatch_that_cannot_be_recorded_has_one_outcome_all_the_same(
+    own_stack, plain_run, ready, eventually, version, most_bytes
+):
     """RLIMIT_FSIZE makes the supervisor's writes fail on a disk that has room."""
     run = plain_run(stack := own_stack(), version)
     assert run.paths() == []
@@ -100,4 +102,7 @@ def test_a_result_that_cannot_be_recorded_is_not_given(own_stack, plain_run, rea
         sent = [(dispatch, run.post(dispatch)) for dispatch in (witnessed(run), denied)]
     ready(stack)
     assert_one_outcome(run, sent)
-    assert not any(run.is_final(*each) for each in sent)
+    # With no claim there is no final result. With a claim alone, the result waits in memory for the disk.
+    assert [run.is_final(*each) for each in sent] == [most_bytes > 0] * 2
+    for dispatch, (_, body) in sent if most_bytes else ():
+        eventually(lambda: body in (run.folder / "ops" / dispatch["opId"]).read_bytes())  # noqa: B023

@@ -32,7 +32,7 @@ class Remains:
     #: From inside the sandbox, and untrusted. `facts` is None if the handler failed, or launched a program.
     facts: FileFacts | None
     stdout: Capture
-    #: The run's files that were linked into the slot's input.
+    #: The run's files that are in the slot's input.
     shown: Files
     slot: Slot
     store: RunStore
