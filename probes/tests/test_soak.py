@@ -207,7 +207,7 @@ def test_only_another_orgs_operations_during_a_fault_have_met_it(scene):
 @pytest.mark.parametrize(("ready", "blockers"), [(True, []), (False, ["disk_full"])])
 def test_health_that_does_not_follow_the_disk_is_found(monkeypatch, tmp_path, ready, blockers):
     monkeypatch.setattr(disk, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(disk, "_take_all_room", lambda ballast: None)
+    monkeypatch.setattr(disk, "_take_room", lambda ballast, leave_bytes: None)
     stuck = types.SimpleNamespace(health=lambda: types.SimpleNamespace(ready=ready, blockers=blockers))
     with disk._full(scene := Scene(None, stuck, Tally(None, tmp_path), [1]), tmp_path / "ballast"):
         pass

@@ -33,6 +33,7 @@ def run(
     files: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=20_000))] = 5000,
     flood_mib: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=8))] = 8,
     callers: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=256))] = 8,
+    keep_filling: bool = False,
     wire_version: Literal[1, 2] | None = None,
     seed: int = 0,
     parent: Path = Path(PARENT),
@@ -48,6 +49,7 @@ def run(
     files: How many files the hostile neighbour's large run has.
     flood_mib: How many MiB of NUL bytes it prints on each stream.
     callers: How many are sent at once.
+    keep_filling: On the full disk, take all the room that is made, as a runaway log would.
     wire_version: The only one to speak. By default it is both.
     seed: Chooses the mix.
     parent: Where to make the working folder. Qualification mode needs a place that only root can change.
@@ -67,7 +69,7 @@ def run(
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with tempfile.TemporaryDirectory(prefix="hw-soak-", dir=parent.resolve()) as folder:
         os.chmod(folder, 0o755)
-        size = Size(operations, kills, rounds, files, flood_mib, callers)
+        size = Size(operations, kills, rounds, files, flood_mib, callers, keep_filling)
         report = soak(Path(folder), settings, size, [wire_version] if wire_version else [1, 2], seed)
     print(json.dumps(report, indent=2))
     return int(bool(report["findings"]))

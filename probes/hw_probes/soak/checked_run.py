@@ -67,8 +67,10 @@ class CheckedRun:
             time.sleep(0.01)
 
     def send(self, dispatch: Dispatch, on_output: OnOutput | None = None) -> Result:
+        self._tally.count_copy(dispatch)
+        asked_at = time.monotonic()
         result = self._run.send(dispatch, on_output)
-        self._tally.check(result)
+        self._tally.check(result, asked_at)
         self.answered.append(dispatch)
         return result
 

@@ -35,6 +35,7 @@ class Size:
     files: int
     flood_mib: int
     callers: int
+    keep_filling: bool
 
 
 class _Site(internet.QuietHandler):
@@ -79,7 +80,10 @@ def _on_a_small_disk(folder: Path, size: Size, versions: Sequence[int], seed: in
         disk.small_disk(folder / "tmpfs", (64 + 16 * size.callers) * MIB) as tmpfs,
         trial.started(folder / "small", {"root": str(tmpfs / "root")}, versions, size.callers, seed) as stack,
     ):
-        stack.load(size.operations * _SMALL_DISK, [functools.partial(disk.fill, disk=tmpfs)] * size.rounds)
+        stack.load(
+            size.operations * _SMALL_DISK,
+            [functools.partial(disk.fill, disk=tmpfs, keep_filling=size.keep_filling)] * size.rounds,
+        )
         stack.finish(may_log_errors=True)
     return stack.scene.tally
 

@@ -161,6 +161,7 @@ class Caller:
         expect(running.result(), "cancelled")
 
     def _post(self, dispatch: Dispatch) -> contextlib.closing[http.client.HTTPConnection]:
+        self._tally.count_copy(dispatch)
         return contextlib.closing(raw_http.post(self._client.url, self._client.token, dispatch.as_sent()))
 
     def _send_and_hang_up(self, dispatch: Dispatch) -> None:

@@ -44,6 +44,8 @@ class Sent:
     version: int
     #: It was first sent at this time or later.
     at: float
+    #: How often it has been sent, the client's own retries apart.
+    copies: int = 0
     #: Its first final result, or else its last one.
     outcome: Outcome | None = None
     #: The endings that a resend may get in place of that result, once the supervisor may have lost it.
@@ -88,11 +90,20 @@ class Tally:
         with self._mutex:
             self.sent[dispatch.op_id] = Sent(dispatch.schema_version, time.monotonic())
 
-    def check(self, result: Result) -> None:
-        """Holds a verified result against the witness, the disk and the dispatch's earlier results."""
+    def count_copy(self, dispatch: Dispatch) -> None:
+        with self._mutex:
+            self.sent[dispatch.op_id].copies += 1
+
+    def check(self, result: Result, asked_at: float = 0) -> None:
+        """Holds a verified result against the witness, the disk and the dispatch's earlier results.
+
+        `asked_at` is when the copy of the dispatch that got this result was sent.
+        """
         sent, seen, outcome = self.sent[result.op_id], self.witness.of(result.op_id), Outcome.of(result)
         found = list(truth.false_cleanup(result, seen, self.root.joinpath("runs", *result.key).exists()))
-        found += truth.false_ending(result, seen, sent.at) if seen else ()
+        # After one copy was refused, another may have been judged afresh and have run.
+        if seen and (outcome.is_final or sent.copies <= 1 or seen.started_by < asked_at):
+            found += truth.false_ending(result, seen, sent.at)
         overlapped = self.faults_since(sent.at)
         with self._mutex:
             if sent.outcome is None and result.org_id != HOSTILE_ORG:
