@@ -16,6 +16,7 @@ from hw_supervisor.host import binaries, kernel
 from hw_supervisor.linux.launcher import Launcher
 from hw_supervisor.policy.endings import Ending
 from hw_supervisor.sandbox.gate import Gate
+from hw_supervisor.sandbox.report import ShellReport
 
 #: Stands where bwrap does. It passes the trial launch, then sabotages as a file beside it says.
 SABOTEUR = """#!/usr/bin/python3 -I
@@ -178,3 +179,8 @@ def test_apparmor_is_blamed_only_where_it_restricts_user_namespaces(tmp_path):
         (failed,) = [f for f in kernel.explain_launch(said, tmp_path / "bwrap", tmp_path) if f.problem]
         assert failed.name == blocker
         assert ("userns," in failed.fix and "apparmor_parser -r" in failed.fix) == (value == "1")
+
+
+def test_a_write_that_met_a_full_disk_says_so_even_if_there_is_room_again():
+    reasons = [ShellReport(reason="artifact_failed", errno=name).ending("f", False).reason for name in ("NOSPC", "IO")]
+    assert reasons == ["host_disk_full", "artifact_failed"]

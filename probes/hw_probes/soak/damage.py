@@ -31,7 +31,7 @@ def _change_a_byte(path: Path, mark: bytes) -> None:
 
 
 def _change_a_byte_silently(path: Path, mark: bytes) -> None:
-    """Keeps the file's size and its mtime, as a failing disk does."""
+    """Keeps the file's size and its mtime, as a restore from a backup may."""
     before = path.stat()
     _change_a_byte(path, mark)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -58,14 +58,12 @@ class _FileHarm(NamedTuple):
     fault: Fault
     do: Harm
     among_many: bool = False
-    #: The supervisor promises to find this only by a read or a download, and to deny the rest from then on.
-    needs_a_read: bool = False
 
 
 _FILE_HARMS = {
     "a silent change": _FileHarm(Fault.CHANGED_FILE, _change_a_byte_silently),
     "a change among many files": _FileHarm(Fault.CHANGED_FILE, _change_a_byte, among_many=True),
-    "a silent change among many files": _FileHarm(Fault.CHANGED_FILE, _change_a_byte_silently, True, needs_a_read=True),
+    "a silent change among many files": _FileHarm(Fault.CHANGED_FILE, _change_a_byte_silently, among_many=True),
     "a file cut in half": _FileHarm(Fault.CHANGED_FILE, _cut_in_half),
     "a deleted file": _FileHarm(Fault.DELETED_FILE, lambda path, _: path.unlink()),
 }
@@ -90,8 +88,6 @@ def files(scene: Scene, version: int) -> None:
             for ask in (run.read, run.download, run.list_file, run.read_by_program):
                 with scene.noting("endings", f"{what}, {ask.__name__}"):
                     _write_and_harm(run, harm.do)
-                    if harm.needs_a_read and ask not in (run.read, run.download):
-                        run.read(_PATH)
                     result = expect(_met(scene, harm.fault, ask(_PATH)), _DAMAGED[version])
                     require(_PATH in (result.message or ""), f"{result.op_id} does not name the damaged file")
 

@@ -108,8 +108,6 @@ class Tally:
         with self._mutex:
             if sent.outcome is None and result.org_id != HOSTILE_ORG:
                 sent.met |= overlapped
-            if sent.outcome is None and Fault.FULL_DISK in overlapped:
-                sent.excused |= {"result_expired"}  # the protocol lets a result be dropped for room
             if sent.outcome and sent.outcome.is_final:
                 found += truth.second_outcome(sent.outcome, outcome, sent.excused)
             else:

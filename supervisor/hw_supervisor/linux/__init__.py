@@ -88,7 +88,7 @@ def readable(fd: int, seconds: float | None, events: int = select.POLLIN) -> boo
 
 
 def disk_is_full(folder: Path) -> bool:
-    """`folder` must lie outside any project quota: within one, the kernel answers for the quota."""
+    """For a folder within a project quota, the kernel answers for that quota and not for the disk."""
     disk = os.statvfs(folder)
     return disk.f_bavail * disk.f_frsize < _FULL_BELOW_BYTES or (
         disk.f_files > 0 and disk.f_favail < _FULL_BELOW_INODES

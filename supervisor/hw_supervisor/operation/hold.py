@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from hw_spec.reasons import Reason
+from hw_supervisor import linux
 from hw_supervisor.network.path import ProxyPath
 from hw_supervisor.operation.failures import as_ending
 from hw_supervisor.operation.launch import LaunchFailed, apply_limits, launch
@@ -60,6 +61,8 @@ def hold(parts: Parts, scheduler: Scheduler, planned: Planned, scope: ExitStack)
 def _claim(parts: Parts, planned: Planned, scope: ExitStack) -> Claimed:
     request = planned.admitted.request
     store = scope.enter_context(parts.stores.open(request.dispatch, to_close=planned.admitted.kind.closes_run))
+    if planned.admitted.kind.closes_run and parts.reserve.is_low and linux.disk_is_full(parts.root.path):
+        store.delete_content()  # something else has taken the reserve, so the closing must make its own room first
     claim = parts.stores.outcomes.claim(request.dispatch.key, request.dispatch_hash)
     scope.callback(claim.close)
     return Claimed(store, claim)

@@ -12,7 +12,7 @@ from hw_spec.errors import InputError
 from hw_spec.reasons import Reason
 from hw_spec.text import quoted
 from hw_spec.wire import WireModel
-from hw_supervisor.policy.endings import Ending, sandbox_died
+from hw_supervisor.policy.endings import Ending, disk_full, sandbox_died
 
 REPORT_MAX_BYTES = 1024
 
@@ -53,6 +53,8 @@ class ShellReport(WireModel):
 
     def ending(self, subject: str, launches_program: bool) -> Ending | None:
         """None for a success. `subject` is the program or the file that a message should name."""
+        if (self.reason, self.errno) == ("artifact_failed", "NOSPC"):  # a quota would have shown as a cap passed
+            return disk_full()
         if self.reason:
             advice = _ADVICE[self.reason].format(subject=quoted(subject), errno=f"E{self.errno}")
             return Ending(Reason(self.reason), advice)

@@ -1,6 +1,7 @@
 """One run's files: showing them to a sandbox, and adding to them."""
 
 import contextlib
+import errno
 import os
 import secrets
 import shutil
@@ -90,15 +91,16 @@ class RunStore:
         with self._mutex:
             self._require_open()
             self._prepare()
-            is_new = not self._idle_views
+            is_new, home = not self._idle_views, self._views_folder / secrets.token_hex(8)
             with self._within_quota():
-                view = View(self._views_folder / secrets.token_hex(8), self.index) if is_new else self._idle_views.pop()
-                try:
+                view = View(home, self.index) if is_new else self._idle_views.pop()
+            try:
+                with self._within_quota():
                     view.update(self.index, self.blobs, self._turn, is_new)
-                    self._require_intact(view.home, self.index.files)
-                except BaseException:
-                    shutil.rmtree(view.home, ignore_errors=True)
-                    raise
+                self._require_intact(view.home, self.index.files)
+            except BaseException:
+                shutil.rmtree(view.home, ignore_errors=True)
+                raise
             self._views.add(view)
             return Snapshot(self.index.hash, self.index.files.copy(), view)
 
@@ -190,6 +192,11 @@ class RunStore:
             self.index = after
             self._shared.budget.add(self.key, weigh_files(after) - weigh_files(before))
             self._shared.budget.close(self.key)
+        self.delete_content()
+
+    def delete_content(self) -> None:
+        """Needs no room on the disk. Until the run is closed, its index lists the files, and they count as damaged."""
+        with self._mutex:
             self._idle_views.clear()
             if not linux.is_gone(self.path / "files"):
                 shutil.rmtree(self.path / "files")
@@ -246,11 +253,15 @@ class RunStore:
 
     @contextlib.contextmanager
     def _within_quota(self) -> Iterator[None]:
-        """XFS answers ENOSPC for a quota too, so the disk is looked at before anything is freed."""
+        """XFS answers ENOSPC for a quota too, so the quota and the disk are looked at before anything is freed."""
         try:
             yield
         except OSError as error:
-            if linux.is_out_of_space(error) and not linux.disk_is_full(self.path):
+            if error.errno == errno.EDQUOT or (
+                error.errno == errno.ENOSPC
+                and linux.disk_is_full(self.path / "files")
+                and not linux.disk_is_full(self.path)
+            ):
                 raise self._full() from None
             raise
 

@@ -125,6 +125,17 @@ def test_closings_that_free_nothing_cannot_use_up_the_reserve(disk, plain_run):
     assert len(list(disk.root.glob("stores/*/*"))) < len(empty)
 
 
+def test_a_run_makes_its_own_room_once_something_has_taken_the_reserve(disk, plain_run, down):
+    run = plain_run(disk.stack, 2)
+    assert run.python("[open(str(n), 'wb').write(bytes(4000)) for n in range(60)]").status == "ok"
+    with down(disk.stack):
+        shutil.rmtree(disk.root / "reserve")
+        (disk.root / "reserve").touch()  # so that it cannot be made again
+    disk.fill()
+    closed = run.do("run_close")
+    assert (closed.status, closed.payload) == ("ok", {"fileCount": 60}), closed.message
+
+
 def test_many_runs_close_at_once(disk, plain_run, in_background):
     runs = [plain_run(disk.stack, 1 + number % 2) for number in range(24)]
     for run in runs:
