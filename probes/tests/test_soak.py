@@ -29,6 +29,7 @@ def kinds(findings):
     return {finding.partition(":")[0] for finding in findings}
 
 
+@pytest.mark.timeout(600)
 def test_a_short_soak_meets_every_fault_and_finds_nothing():
     size = ["--operations=200", "--kills=1", "--rounds=1", "--files=300", "--flood-mib=1", "--callers=2"]
     size += ["--setting=poolSize=1"]

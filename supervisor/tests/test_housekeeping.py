@@ -82,6 +82,18 @@ def test_a_fault_of_our_own_after_go_is_signed_once_and_leaves_nothing(open_fold
         assert (os.listdir(open_folder / "runs"), supervisor.parts.uids.leased) == ([], 0)
 
 
+def test_a_host_whose_blocker_clears_is_not_ready_before_its_first_trial(open_folder, monkeypatch):
+    monkeypatch.setattr("hw_supervisor.daemon.supervisor._CHORE_SECONDS", 3600)
+    monkeypatch.setattr(checks.HostChecks, "trial", lambda *_: "it does not start")
+    with monkeypatch.context() as blocked:
+        blocked.setattr(checks, "primitives", lambda *_: 1 / 0)
+        with Supervisor(config(open_folder)) as supervisor:
+            assert "sandbox_launch_failed" not in supervisor.health().blockers
+            blocked.undo()
+            supervisor.checks.survey()
+            assert (supervisor.health().ready, "sandbox_launch_failed" in supervisor.health().blockers) == (False, True)
+
+
 def test_a_check_that_hangs_closes_the_host_until_it_returns(open_folder, monkeypatch, eventually):
     go_on, real = threading.Event(), checks.primitives
     with Supervisor(config(open_folder)) as supervisor:

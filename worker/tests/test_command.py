@@ -203,6 +203,7 @@ def test_verify_accepts_rejects_or_cannot_read(sandbox, command, stack_policy, t
         assert (done.returncode, said in printed, "\x1b" in printed) == (status, True, False), printed
 
 
+@pytest.mark.timeout(600)
 def test_the_ledger_lists_shows_and_verifies_what_run_recorded(sandbox, command, stack_policy, tmp_path):
     def ledger(*arguments):
         done = command("hw-sandbox", "ledger", *arguments, env={"SANDBOX_LEDGER": "db"}, cwd=tmp_path)

@@ -60,18 +60,23 @@ class HostChecks:
             findings, failure = [], f"{type(error).__name__}: {error}"
         fix = "put back what is missing, or install the release again and restart the supervisor"
         finished = Finding("host_check_failed", EVERY_MODE, "every check of the host can run", failure, fix)
-        adr, amendment = self._adr.check(), self._amendment.check()
-        self._parts.readiness.publish(Survey(began, (*findings, finished), self._bwrap, adr, amendment))
+        survey = Survey(began, (*findings, finished), self._bwrap, self._adr.check(), self._amendment.check())
+        if not self._parts.readiness.trial and self._may_try(survey):
+            self._try()  # so that the host is never ready before its first trial
+        self._parts.readiness.publish(survey)
 
     def try_if_needed(self) -> None:
+        if self._parts.readiness.needs_trial and self._may_try(self._parts.readiness.survey):
+            self._try()
+
+    def _try(self) -> None:
         parts = self._parts
-        if parts.readiness.needs_trial and self._may_try():
-            parts.readiness.needs_trial = False
-            failure = self.trial(parts.current.catalog)
-            parts.readiness.needs_trial |= failure is not None
-            # A full disk is a blocker of its own, and this one would keep runs from being closed.
-            if not (failure and linux.disk_is_full(parts.root.path)):
-                parts.readiness.trial = tuple(kernel.explain_launch(failure, bwrap.locate(parts.config)))
+        parts.readiness.needs_trial = False
+        failure = self.trial(parts.current.catalog)
+        parts.readiness.needs_trial |= failure is not None
+        # A full disk is a blocker of its own, and this one would keep runs from being closed.
+        if not (failure and linux.disk_is_full(parts.root.path)):
+            parts.readiness.trial = tuple(kernel.explain_launch(failure, bwrap.locate(parts.config)))
 
     def trial(self, catalog: Catalog) -> str | None:
         """Takes a sandbox as far as the gate, and never opens it. Returns what went wrong."""
@@ -90,7 +95,8 @@ class HostChecks:
 
     def can_launch(self) -> bool:
         """As far as the last trial showed."""
-        return self._may_try() and not blocking(self._parts.readiness.trial, self._parts.config.mode)
+        readiness = self._parts.readiness
+        return self._may_try(readiness.survey) and not blocking(readiness.trial, self._parts.config.mode)
 
     def vet(self, checked: CheckedManifest) -> None:
         """Refuses a new manifest that would make a blocker of its own."""
@@ -101,15 +107,16 @@ class HostChecks:
             if finding.name not in standing:
                 raise refuse("", str(finding), checked.loaded.source)
 
-    def _may_try(self) -> bool:
+    def _may_try(self, survey: Survey) -> bool:
         """Production is tried before its cosign, so that the cosign is then the only thing missing."""
-        blockers = blocking(self._parts.readiness.survey.findings, self._parts.config.mode)
+        blockers = blocking(survey.findings, self._parts.config.mode)
         return all(finding.modes == PRODUCTION for finding in blockers)
 
     def _inspect(self) -> list[Finding]:
         parts, abandoned = self._parts, self._cleanups.abandoned
         if not (self._bwrap and self._bwrap.binary.unchanged()):
             self._bwrap, self._bwrap_findings = bwrap.inspect(parts.config, parts.launcher)
+            parts.readiness.needs_trial = True
         parts.compute.prepare()
         changed = [name for name, binary in parts.natives.items() if not binary.unchanged()]
         return [

@@ -47,8 +47,6 @@ class Supervisor:
 
     def __enter__(self) -> Self:
         self.scheduler.cleanups.sweep()
-        self.checks.survey()
-        self.checks.try_if_needed()
         self._survey()
         self.scheduler.pool.start()
         for thread in self._threads:

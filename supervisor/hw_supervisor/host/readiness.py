@@ -54,12 +54,11 @@ class Readiness:
         self.survey = _NOT_YET
         #: What the last trial sandbox showed.
         self.trial: tuple[Finding, ...] = ()
-        #: Set at the start and after any failed launch, and cleared by a trial that succeeds.
+        #: Set after a failed launch and when bwrap changes, and cleared by a trial that succeeds.
         self.needs_trial = True
 
     def publish(self, survey: Survey) -> None:
         with self._published:
-            self.needs_trial |= survey.bwrap is not self.survey.bwrap
             self.survey = survey
             self._published.notify_all()
 

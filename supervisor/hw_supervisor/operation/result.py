@@ -38,7 +38,8 @@ def sign(parts: Parts, released: Released, duration_ms: int) -> SignedResult:
         **_output(released.output, turn),
         **_build(parts, released),
         **_confinement(released.confinement),
-        "unenforced": parts.unenforced,
+        # Outside development, a host that cannot enforce something launches nothing, and so leaves nothing unenforced.
+        "unenforced": parts.unenforced if released.confinement or parts.config.mode == "development" else [],
         "landlock": _landlock(released),
         **_cleanup(parts, released),
     }

@@ -1,4 +1,4 @@
-"""SIGKILL at every step: on entering each function that an operation goes through, and on leaving some."""
+"""SIGKILL at every step: on entering each function that can touch the host, and on leaving some."""
 
 import fcntl
 import os
@@ -18,6 +18,11 @@ pytestmark = pytest.mark.lab
 
 SHARES = 4
 KILLS_AT_LEAST = 200
+#: These only compute, so a kill in one of them leaves what a kill at the next point leaves.
+IN_MEMORY = (
+    *("policy/", "locks.py", "store/index.py", "store/budget.py", "scheduling/capacity.py", "sandbox/report.py"),
+    *("operation/kinds/", "operation/control.py", "operation/streamed.py", "operation/values.py"),
+)
 #: The program leaves a file and a process behind, and exits 0.
 ARGV = ["mawk", 'BEGIN { print 1 > "ran"; close("ran"); system("sleep 600 & sleep 0.2") }']
 
@@ -30,7 +35,7 @@ def at_each_step(act):
         code = frame.f_code
         if event in ("call", "return") and code.co_filename.startswith(prefix) and "<" not in code.co_name:
             point = f"{code.co_filename.removeprefix(prefix)}:{code.co_qualname}:{event}"
-            if point not in seen:
+            if point not in seen and not point.startswith(IN_MEMORY):
                 seen.add(point)
                 act(point)
 
