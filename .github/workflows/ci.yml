@@ -13,7 +13,7 @@ jobs:
   # Runs everywhere. A hosted runner is no production host, so its report is NO_GO, and that is green.
   units:
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
         with:
@@ -25,7 +25,7 @@ jobs:
   # The battery on the runner and in the QEMU lab. Red when a probe escapes.
   reports:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
         with:

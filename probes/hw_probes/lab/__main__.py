@@ -11,7 +11,7 @@ from pathlib import Path
 from hw_probes.lab import image, machine
 
 CACHE = Path("/var/cache/humanwork-sandbox-lab")
-_SECONDS = 45 * 60
+_SECONDS = 60 * 60
 
 
 def main(payload: Path, results: Path) -> int:

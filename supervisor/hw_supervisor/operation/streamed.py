@@ -14,8 +14,7 @@ from typing import TypeVar
 from hw_spec import hashing
 from hw_supervisor.linux.spool import PIECE_BYTES, Spool
 from hw_supervisor.locks import Lock
-from hw_supervisor.store.index import Files
-from hw_supervisor.store.views import batches
+from hw_supervisor.store.index import Files, batches
 
 T = TypeVar("T")
 Pieces = Callable[[], Iterator[bytes]]

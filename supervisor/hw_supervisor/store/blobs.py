@@ -17,7 +17,7 @@ from hw_supervisor.linux.spool import Spool
 from hw_supervisor.locks import Lock
 from hw_supervisor.policy.endings import Ending
 from hw_supervisor.store.budget import Budget, RunKey, blocks
-from hw_supervisor.store.index import Stored
+from hw_supervisor.store.index import Files, Stored, batches
 
 #: What the kernel says of a file that is missing, is no longer a file, or cannot be read from the disk.
 DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EPERM, errno.EIO, errno.EUCLEAN, errno.EBADMSG)
@@ -45,10 +45,10 @@ class _Stamp(NamedTuple):
     ctime_ns: int
 
 
-def _stamp(path: str) -> _Stamp | None:
+def _stamp(path: str, folder: int | None = None) -> _Stamp | None:
     """None unless there is a regular file."""
     try:
-        status = os.lstat(path)
+        status = os.lstat(path, dir_fd=folder)
     except OSError as error:
         if error.errno not in DAMAGE:
             raise
@@ -109,10 +109,22 @@ class Blobs:
         if before and after and before == self._stamps.get(file.blob) == after._replace(ctime_ns=before.ctime_ns):
             self._stamps[file.blob] = after
 
-    def is_unchanged(self, path: str, file: Stored) -> bool:
-        """Whether the link at `path` still has the stamp with which its bytes were found right."""
-        stamp = _stamp(path)
-        return stamp is not None and stamp == self._stamps.get(file.blob)
+    def changed(self, tree: Path, files: Files) -> list[str]:
+        """The paths in `tree` that no longer have the stamp with which their bytes were found right."""
+        try:
+            folder = os.open(tree, linux.FOLDER)
+        except (FileNotFoundError, NotADirectoryError):
+            return list(files)
+        found = []
+        try:
+            for batch in batches(files.items()):
+                with self._turn:
+                    for path, file in batch:
+                        if (known := self._stamps.get(file.blob)) is None or _stamp(path, folder) != known:
+                            found.append(path)
+        finally:
+            os.close(folder)
+        return found
 
     def is_intact(self, path: str, file: Stored, part: Spool | None = None, offset: int = 0) -> bool:
         """Hashes the link at `path`. `part` is what a sandbox read from it at `offset`, and is hashed in that place."""

@@ -2,10 +2,11 @@
 
 import bisect
 import hashlib
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from hw_spec.limits import MIB
 from hw_supervisor.linux import BLOCK_BYTES
@@ -14,7 +15,9 @@ from hw_supervisor.store.budget import blocks
 #: A run with more entries than this is large: it gets views, and its changes are appended to its index.
 FEW_ENTRIES = 200
 _SMALL_BYTES = MIB
-_ROWS_AT_ONCE = 64
+_BATCH = 64
+
+T = TypeVar("T")
 
 
 class Stored(NamedTuple):
@@ -29,6 +32,13 @@ EMPTY_FOLDER = Stored("", 0, "", False)
 Files = Mapping[str, Stored]
 #: What each path becomes. None removes it.
 Change = Mapping[str, Stored | None]
+
+
+def batches(items: Iterable[T]) -> Iterator[list[T]]:
+    """Work on many files takes its org's turn for one of these at a time."""
+    rest = iter(items)
+    while batch := list(itertools.islice(rest, _BATCH)):
+        yield batch
 
 
 def parents(path: str) -> Iterator[str]:
@@ -83,8 +93,7 @@ class Index:
         """The `inputHash`: of `[{path, sha256, sizeBytes}]` in RFC 8785 form, which for these values is plain JSON."""
         if self._hash is None:
             total, separator = hashlib.sha256(b"["), b""
-            for start in range(0, len(self._sorted), _ROWS_AT_ONCE):
-                batch = ((path, self.files[path]) for path in self._sorted[start : start + _ROWS_AT_ONCE])
+            for batch in batches((path, self.files[path]) for path in self._sorted):
                 if rows := [{"path": path, "sha256": f.sha256, "sizeBytes": f.size} for path, f in batch if f.blob]:
                     total.update(separator + json.dumps(rows, ensure_ascii=False, separators=(",", ":"))[1:-1].encode())
                     separator = b","

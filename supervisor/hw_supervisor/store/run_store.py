@@ -147,7 +147,7 @@ class RunStore:
         with self._mutex:
             if (file := self.index.files.get(path)) and file.sha256 == sha256:
                 blob = f"{self.blobs.folder}/{file.blob}"
-                if self.blobs.is_unchanged(blob, file) or self.blobs.is_intact(blob, file):
+                if not self.blobs.changed(self.blobs.folder, {file.blob: file}) or self.blobs.is_intact(blob, file):
                     return os.open(blob, os.O_RDONLY)
         return None
 
@@ -237,12 +237,8 @@ class RunStore:
 
     def _require_intact(self, tree: Path, files: Files, has_run: bool = False) -> None:
         """Hashes every file of a small run. In a larger one, it hashes those that have changed since they last were."""
-        suspects = [path for path, file in files.items() if file.blob]
-        if not self.index.is_small:
-            suspects, candidates = [], suspects
-            for batch in views.batches(candidates):
-                with self._turn:
-                    suspects += [path for path in batch if not self.blobs.is_unchanged(f"{tree}/{path}", files[path])]
+        suspects = list(files) if self.index.is_small else self.blobs.changed(tree, files)
+        suspects = [path for path in suspects if files[path].blob]
         if paths := [path for path in suspects if not self.blobs.is_intact(f"{tree}/{path}", files[path])]:
             raise damaged(sorted(paths), has_run)
 

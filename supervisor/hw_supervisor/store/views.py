@@ -2,26 +2,14 @@
 
 import contextlib
 import errno
-import itertools
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
 
 from hw_supervisor.locks import Lock
 from hw_supervisor.store.blobs import DAMAGE, Blobs
-from hw_supervisor.store.index import Files, Index, parents
-
-T = TypeVar("T")
-_BATCH = 64
-
-
-def batches(items: Iterable[T]) -> Iterator[list[T]]:
-    """Work on many files takes its org's turn for one of these at a time."""
-    rest = iter(items)
-    while batch := list(itertools.islice(rest, _BATCH)):
-        yield batch
+from hw_supervisor.store.index import Files, Index, batches, parents
 
 
 def names_of(paths: Iterable[str]) -> set[str]:
