@@ -118,7 +118,7 @@ class Limits(_LimitValues):
     def above(self, ceilings: "Limits") -> dict[str, int | str]:
         """The wire name of each limit that is looser than its ceiling, with that ceiling."""
         mine, theirs = self._flat(), ceilings._flat()
-        return {name: theirs[name] for name in mine if _magnitude(mine[name]) > _magnitude(theirs[name])}
+        return {name: theirs[name] for name in mine if magnitude(mine[name]) > magnitude(theirs[name])}
 
     def _flat(self) -> dict[str, int | str]:
         values = self.to_wire()
@@ -126,7 +126,8 @@ class Limits(_LimitValues):
         return values | {f"ioMax.{name}": rate for name, rate in rates.items()}
 
 
-def _magnitude(value: int | str) -> float:
+def magnitude(value: int | str) -> float:
+    """A limit as a number that can be compared. Only `cpuMax` is a string."""
     return cpu_share(value) if isinstance(value, str) else value
 
 

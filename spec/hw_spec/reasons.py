@@ -82,3 +82,6 @@ NEW_REASONS: dict[str, Reason] = {
 
 #: These depend on the moment or the worker. Where nothing ran, the dispatch is judged afresh if it is sent again.
 NOT_KEPT = (Reason.HOST_NOT_READY, Reason.RUN_STORE_LOST, Reason.SPECIALIST_MISMATCH, Reason.HOST_DISK_FULL)
+
+#: These say that the dispatch was taken before, and not how it ended. They list no outputs, although it may have some.
+OUTCOME_LOST = (Reason.INTERRUPTED, Reason.RESULT_EXPIRED)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hw_spec.dispatch import Dispatch
 from hw_spec.dsse import decode_base64
-from hw_spec.limits import IoRates, LimitOverrides, cpu_share
+from hw_spec.limits import IoRates, LimitOverrides, magnitude
 from hw_spec.policy import Pins, Policy
 from hw_spec.reasons import Reason
 from hw_spec.result import BACKENDS, NEW_FIELDS
@@ -179,10 +179,6 @@ def _io_limited(e: Evidence, devices: list[Any] | None) -> object:
     return devices == [] and "ioMax" not in e.read("unenforced") and "names no disk, so no IO was limited"
 
 
-def _magnitude(limit: int | str) -> float:
-    return cpu_share(limit) if isinstance(limit, str) else limit
-
-
 def _within(bounds: Callable[[Evidence], Any], whose: str, name: str, e: Evidence, applied: Any) -> object:
     bound = getattr(bounds(e), name, None)
     if bound is None or applied is None:
@@ -193,7 +189,7 @@ def _within(bounds: Callable[[Evidence], Any], whose: str, name: str, e: Evidenc
             rate for rate, most in bound if max((e.read("limits", "ioMax", n, rate) for n in disks), default=0) > most
         ]
         return looser and f"has a higher {', '.join(looser)} than {whose}"
-    return _magnitude(applied) > _magnitude(bound) and f"is {applied}, but {whose} is {bound}"
+    return magnitude(applied) > magnitude(bound) and f"is {applied}, but {whose} is {bound}"
 
 
 def _stream(name: str, e: Evidence, text: str) -> object:

@@ -113,6 +113,11 @@ class Interim(IntEnum):
     RESULT = 104
 
 
+def ends_answer(code: int) -> bool:
+    """Whether a frame with this code is the last of its answer. Raw bytes may still follow it."""
+    return code >= 200 or code in (Interim.CONTENT, Interim.RESULT)
+
+
 class ResultHead(WireModel):
     """All that the worker needs to know of a result, so that it can pass the bytes on without reading them."""
 

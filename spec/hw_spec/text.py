@@ -13,6 +13,11 @@ def inert(text: str) -> str:
     return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def encodable(text: str) -> str:
+    """`text` with its lone surrogates spelled as escapes. A path that is not UTF-8 has them, and so no JSON form."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def quoted(text: str, limit: int = 80) -> str:
     """A short, one-line quotation for a message."""
     return repr(text[:limit]) + ("..." if len(text) > limit else "")

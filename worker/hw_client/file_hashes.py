@@ -16,14 +16,12 @@ from hw_client.errors import FileUnconfirmed
 from hw_client.waiting import Waiter
 from hw_spec.dispatch import Dispatch
 from hw_spec.errors import refuse
-from hw_spec.reasons import Reason
+from hw_spec.reasons import OUTCOME_LOST
 from hw_spec.result import Result
 from hw_spec.text import quoted
 from hw_spec.verifier import EvidenceRejected, Violation
 
 _WRITE_NOTHING = frozenset({"artifact_read", "artifact_download", "artifact_list", "run_close"})
-#: These results list no outputs, although the operation may have left some.
-_OUTPUTS_UNKNOWN = (Reason.INTERRUPTED, Reason.RESULT_EXPIRED)
 #: Beyond the retry window, for the result of an operation whose files are already in the store.
 _SETTLE_SECONDS = 10
 _POLL_SECONDS = 0.01
@@ -81,7 +79,7 @@ class FileHashes:
 
     def record_result(self, dispatch: Dispatch, result: Result) -> None:
         """Notes the hashes of the files that a verified result lists."""
-        if not self._may_write(dispatch) or result.reason in _OUTPUTS_UNKNOWN:
+        if not self._may_write(dispatch) or result.reason in OUTCOME_LOST:
             return
         with self._lock:
             made, now = self._made.pop(_key(dispatch), 0), next(self._clock)

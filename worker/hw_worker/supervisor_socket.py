@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
-from hw_spec.service import FRAME, Interim, ResultHead
+from hw_spec.service import FRAME, Interim, ResultHead, ends_answer
 
 #: Results and files move in pieces of this size. A caller who does not read costs the worker only a few of them.
 PIECE_BYTES = 1 << 16
@@ -81,7 +81,7 @@ class SupervisorConnection:
             self.unread_bytes = ResultHead.from_json(body).size_bytes
         elif code == Interim.CONTENT:
             self.unread_bytes = int(body)
-        self._has_last_frame = code >= 200 or code in (Interim.RESULT, Interim.CONTENT)
+        self._has_last_frame = ends_answer(code)
         return Frame(code, body)
 
     async def receive_within(self, seconds: float) -> Frame:

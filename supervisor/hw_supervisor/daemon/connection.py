@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 
 from hw_spec.config import REQUEST_CEILING_BYTES
-from hw_spec.service import FRAME, Interim, ResultHead
+from hw_spec.service import FRAME, Interim, ResultHead, ends_answer
 from hw_supervisor import linux
 from hw_supervisor.operation.values import SignedResult
 from hw_supervisor.policy.endings import Refusal
@@ -93,5 +93,5 @@ class Connection:
         """A second answer to one request would reach whoever has the connection next, so it closes it instead."""
         if self._has_answered:
             raise ConnectionAbortedError
-        self._has_answered = code >= 200 or code in (Interim.CONTENT, Interim.RESULT)
+        self._has_answered = ends_answer(code)
         return FRAME.pack(code, len(body)) + body

@@ -10,6 +10,7 @@ import hw_spec
 from hw_spec import receipt, versions
 from hw_spec.reasons import Reason
 from hw_spec.result import BACKENDS
+from hw_spec.text import encodable
 from hw_supervisor import linux
 from hw_supervisor.locks import Lock
 from hw_supervisor.operation import streamed
@@ -58,7 +59,7 @@ def _outcome(parts: Parts, released: Released, duration_ms: int) -> dict[str, An
         "mode": parts.config.mode,
         "status": ending.reason.status if ending else "ok",
         "reason": ending.reason.value if ending else None,
-        "message": _unicode(ending.message) if ending else None,
+        "message": encodable(ending.message) if ending else None,
         "durationMs": duration_ms,
         "dispatchHash": released.request.dispatch_hash,
         "requestedNetwork": requested_network(dispatch, released.catalog.manifest),
@@ -134,10 +135,5 @@ def _landlock(released: Released) -> dict[str, Any]:
 
 def _cleanup(parts: Parts, released: Released) -> dict[str, Any]:
     cause = released.cleanup_failure
-    retry = {"cause": _unicode(cause), "ttlSeconds": parts.config.cleanup_ttl_seconds} if cause else None
+    retry = {"cause": encodable(cause), "ttlSeconds": parts.config.cleanup_ttl_seconds} if cause else None
     return {"cleanup": released.cleanup.to_wire(), "cleanupRetry": retry}
-
-
-def _unicode(message: str) -> str:
-    """A path that is not UTF-8 must not keep a result from being signed."""
-    return message.encode(errors="backslashreplace").decode()

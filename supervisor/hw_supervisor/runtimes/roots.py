@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hw_spec.hashing import canonical_digest, digest
 from hw_spec.manifest import LoadedManifest, Runtime
+from hw_spec.text import encodable
 from hw_supervisor.policy.profile import ETC_FILES, Bind, RuntimeRoot
 from hw_supervisor.runtimes.binds import MountPolicy
 
@@ -50,7 +51,7 @@ def write_etc(folder: Path, root: RuntimeRoot) -> str | None:
         else:
             point.write_bytes(b"")
     copied = {
-        _printable("/etc" + path.removeprefix(str(folder))): _printable(content)
+        encodable("/etc" + path.removeprefix(str(folder))): encodable(content)
         for copy in root.copies
         for path, content in _copy_public(copy.source, str(_place(folder, copy)))
     }
@@ -85,8 +86,3 @@ def _copy_public(source: str, target: str) -> Iterator[tuple[str, str]]:
     if is_open_folder and stat.S_ISDIR(os.lstat(target).st_mode):
         for name in os.listdir(source):
             yield from _copy_public(f"{source}/{name}", f"{target}/{name}")
-
-
-def _printable(text: str) -> str:
-    """A name that is not UTF-8 has no JSON form."""
-    return text.encode(errors="backslashreplace").decode()

@@ -3,11 +3,11 @@
 import bisect
 import hashlib
 import itertools
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
+from hw_spec.hashing import canonical_plain
 from hw_spec.limits import MIB
 from hw_supervisor.linux import BLOCK_BYTES
 from hw_supervisor.store.budget import blocks
@@ -90,12 +90,12 @@ class Index:
 
     @property
     def hash(self) -> str:
-        """The `inputHash`: of `[{path, sha256, sizeBytes}]` in RFC 8785 form, which for these values is plain JSON."""
+        """The `inputHash`: of `[{path, sha256, sizeBytes}]` in RFC 8785 form, taken a batch at a time."""
         if self._hash is None:
             total, separator = hashlib.sha256(b"["), b""
             for batch in batches((path, self.files[path]) for path in self._sorted):
                 if rows := [{"path": path, "sha256": f.sha256, "sizeBytes": f.size} for path, f in batch if f.blob]:
-                    total.update(separator + json.dumps(rows, ensure_ascii=False, separators=(",", ":"))[1:-1].encode())
+                    total.update(separator + canonical_plain(rows)[1:-1])
                     separator = b","
             total.update(b"]")
             self._hash = f"sha256:{total.hexdigest()}"

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic.alias_generators import to_camel
 
-from hw_spec.reasons import NOT_KEPT, Reason
+from hw_spec.reasons import NOT_KEPT, OUTCOME_LOST, Reason
 from hw_spec.result import Result
 from hw_spec.verifier import EvidenceRejected, Violation, audit
 
@@ -44,8 +44,6 @@ _COPIED = (
 _IDENTITY = ("org_id", "run_id", "op_id", "dispatch_hash")
 #: The worker does not keep these results, or they only say that it no longer has the real one.
 _NOT_FINAL = (*NOT_KEPT, Reason.RESULT_EXPIRED)
-#: These say that the dispatch was taken before, and not how it ended.
-_OUTCOME_LOST = (Reason.INTERRUPTED, Reason.RESULT_EXPIRED)
 #: With these, a sandbox that was being built may have failed before its program began.
 _MAY_PRECEDE_THE_PROGRAM = (
     Reason.LAUNCH_FAILED,
@@ -172,7 +170,7 @@ def progress(columns: Mapping[Any, Any]) -> Progress:
     if columns["status"] in ("ok", "denied"):
         return Progress.SUCCEEDED if columns["status"] == "ok" else Progress.DENIED
     if columns["limits"] is None:
-        return Progress.MAY_HAVE_RUN if columns["reason"] in _OUTCOME_LOST else Progress.NO_SANDBOX
+        return Progress.MAY_HAVE_RUN if columns["reason"] in OUTCOME_LOST else Progress.NO_SANDBOX
     has_ended = columns["exit_code"] is not None or columns["signal"] is not None
     return Progress.RAN if has_ended or columns["reason"] not in _MAY_PRECEDE_THE_PROGRAM else Progress.MAY_HAVE_RUN
 
