@@ -1,6 +1,7 @@
 """A stored file that has changed on the disk is named, and never given out as the run's."""
 
 import base64
+import mmap
 import os
 import secrets
 import signal
@@ -192,3 +193,14 @@ def test_a_file_whose_times_alone_changed_is_sound(used_run, content):
     results = {use: run.send(dispatch) for use, dispatch in uses(run).items()}
     assert {result.status for result in results.values()} == {"ok"}
     assert base64.b64decode(results["read"].payload["contentBase64"]) == content
+
+
+@pytest.mark.parametrize("use", ["read", "read of a sound range", "download"])
+def test_a_large_runs_file_is_hashed_when_it_is_given_out_although_its_times_have_not_moved(used_run, content, use):
+    """Only the first write to a mapped page moves the file's times, so the second is like a bit that flips."""
+    run = used_run(2, "large")
+    with copies(run, content)[0].open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[40] = content[40]
+        assert run.read(PATH) == content
+        mapped[40] = ord("!")
+        assert_named(run, {use: uses(run)[use]})

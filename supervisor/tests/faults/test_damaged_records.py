@@ -162,6 +162,19 @@ def test_a_damaged_kept_result_is_not_served_and_does_not_run_again(module_stack
     assert run.do("run_close").status == "ok"
 
 
+def test_a_zeroed_result_that_has_no_checksum_is_not_served(module_stack, plain_run, version):
+    """The released build wrote no checksum, and some file systems cannot keep one."""
+    run = plain_run(module_stack, version)
+    dispatch = run.program(LEAVE_A_FILE)
+    assert run.send(dispatch).status == "ok"
+    for name in os.listxattr(outcome := run.folder / "ops" / dispatch["opId"]):
+        if name.startswith("user."):
+            os.removexattr(outcome, name)
+    assert run.send(dispatch).status == "ok"
+    with_bytes(OUTCOME_DAMAGE["middle zeroed"])(outcome)
+    assert (run.send(dispatch).reason, len(run.paths())) == ("result_expired", 1)
+
+
 @pytest.mark.parametrize("how", ["middle zeroed", "result zeroed", "whole zeroed"])
 def test_a_download_whose_kept_result_is_damaged_is_refused(module_stack, plain_run, how):
     run = plain_run(module_stack, 2)
