@@ -22,7 +22,17 @@ _AS_JSON = """async (given) => {
   if (text && !within(JSON.parse(text), 64)) throw new Error("its value is nested more than 64 deep");
   return text;
 }"""
+# DevTools says nothing of an `<a download>` until its server has answered, so the page is asked.
+_WATCH_DOWNLOAD_LINKS = """navigation.addEventListener("navigate", (event) => {
+  if (event.downloadRequest !== null) globalThis[Symbol.for("download link")] = event;
+})"""
+_FOLLOWED_A_DOWNLOAD_LINK = """new Promise((resolve) => setTimeout(resolve)).then(() => {
+  const event = globalThis[Symbol.for("download link")];
+  delete globalThis[Symbol.for("download link")];
+  return event?.defaultPrevented === false;
+})"""
 _LIFECYCLE = {"domcontentloaded": "DOMContentLoaded", "load": "load", "networkidle": "networkIdle"}
+_WITHOUT_CONTENT = (204, 205)
 _POLL_SECONDS = 0.02
 _DOWNLOAD_SECONDS = 30
 
@@ -40,11 +50,14 @@ class Page:
         self._reached: set[str] = set()
         self._navigating = False
         self._downloads: set[str] = set()
+        #: Whether a download or a new document has begun during this step.
+        self._answered = False
         browser.on_event = self._notice
         browser.send(
             "Browser.setDownloadBehavior", behavior="allow", downloadPath=str(output / "downloads"), eventsEnabled=True
         )
         browser.send("Page.enable", self._session)
+        browser.send("Page.addScriptToEvaluateOnNewDocument", self._session, source=_WATCH_DOWNLOAD_LINKS)
         browser.send("Network.enable", self._session)
         browser.send("Page.setLifecycleEventsEnabled", self._session, enabled=True)
         browser.send("Emulation.setFocusEmulationEnabled", self._session, enabled=True)
@@ -62,6 +75,7 @@ class Page:
                 raise StepError("the page crashed")
             case "Browser.downloadWillBegin":
                 self._downloads.add(event["guid"])
+                self._answered = True
             case "Browser.downloadProgress" if event["state"] != "inProgress":
                 self._downloads.discard(event["guid"])
             case _ if ours:
@@ -76,7 +90,7 @@ class Page:
                     "urlFragment", ""
                 )
                 self._committed.add(event["frame"]["loaderId"])
-                self._reached, self._navigating = set(), False
+                self._reached, self._navigating, self._answered = set(), False, True
             case "Page.navigatedWithinDocument":
                 self._url, self._navigating = event["url"], False
             case "Page.frameStoppedLoading" | "Page.downloadWillBegin":
@@ -91,6 +105,7 @@ class Page:
 
     def perform(self, step: Message) -> Any:
         self.allow(step["timeoutMs"] / 1000)
+        self._response, self._answered = {}, False
         try:
             return getattr(self, f"_{step['type']}")(step)
         except TimedOut as error:
@@ -122,17 +137,24 @@ class Page:
         raise TimedOut(f"waiting for {selector!r}, but {state['waiting']}")
 
     def _settle(self) -> Message:
-        """If the input has started a navigation, waits for the new page."""
+        """If the input has started a navigation or a download, waits for the new page or for the download to begin."""
         with contextlib.suppress(ProtocolError):
-            self._run("new Promise((resolve) => setTimeout(resolve))")  # a form is submitted in a task of its own
+            # This also lets one task pass, since a form is submitted in a task of its own.
+            if self._run(_FOLLOWED_A_DOWNLOAD_LINK).get("value"):
+                self._wait_for_answer()
         self._browser.wait(lambda: not self._navigating, "the navigation that it started")
+        # A navigation that turns into a download is reported as ended before the download is reported as begun.
+        if self._response and self._response["status"] not in _WITHOUT_CONTENT:
+            self._wait_for_answer()
         return {"url": self._url}
 
+    def _wait_for_answer(self) -> None:
+        self._browser.wait(lambda: self._answered, "the page or the download that it asked for")
+
     def _goto(self, step: Message) -> Message:
-        self._response = {}
         answer = self._call("Page.navigate", url=step["url"])
         if answer.get("isDownload"):
-            self._browser.pause(0.1)
+            self._wait_for_answer()
             return {"url": step["url"], "status": None, "title": None}
         if error := answer.get("errorText"):
             hint = "; the result's egress.refused says why" if "TUNNEL" in error else ""

@@ -118,6 +118,43 @@ def test_a_step_waits_until_its_element_can_take_it(online):
     assert struct.unpack("!II", online.read("all.png")[16:24])[1] > 3000
 
 
+@pytest.mark.parametrize(
+    "link",
+    [
+        "<a id=get href=/late.csv download>Get</a>",
+        "<a id=get href=/late.csv>Get</a>",
+        "<a href=/late.csv download></a><button id=get onclick=document.links[0].click()>Get</button>",
+    ],
+    ids=["download attribute", "attachment", "script"],
+)
+def test_a_download_is_kept_when_its_server_answers_after_the_last_step(world, online, link):
+    def late(request):
+        time.sleep(1)
+        request.answer(200, b"late", Content_Disposition="attachment; filename=late.csv")
+
+    world.pages["start"] = lambda request: request.answer(200, link.encode(), Content_Type="text/html")
+    world.pages["late.csv"] = late
+    values(online.browse(step("goto", url="http://site.test/start"), step("click", selector="#get")))
+    assert online.read("downloads/late.csv") == b"late"
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        "<a href=/nothing>Get</a>",
+        "<a href=/nothing download>Get</a>",
+        "<a href=/missing download>Get</a>",
+        "<a href=/report.csv download onclick='return false'>Get</a>",
+    ],
+    ids=["no content", "download of no content", "download of a missing file", "cancelled"],
+)
+def test_a_click_that_leads_nowhere_does_not_wait_for_a_download(world, online, link):
+    world.pages["start"] = lambda request: request.answer(200, link.encode(), Content_Type="text/html")
+    world.pages["nothing"] = lambda request: request.answer(204)
+    result = online.browse(step("goto", url="http://site.test/start"), step("click", selector="a"))
+    assert values(result)[-1] == {"url": "http://site.test/start"}
+
+
 def test_a_page_that_is_half_parsed_is_not_read(world, online):
     def page(text):
         return lambda request: request.answer(200, text, Content_Type="text/html")
