@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
 _IDLE_SECONDS = 300
@@ -31,6 +32,15 @@ class ConnectionUse:
     is_reused: bool = False
     #: The connection, for as long as this request holds it.
     transport: asyncio.Transport | None = None
+    #: Why the connection ended while this request held it.
+    failure: BaseException | None = None
+    #: The response's body, once the head has come.
+    body: aiohttp.StreamReader | None = None
+
+    def fail_unfinished_body(self) -> None:
+        """aiohttp closes a connection whose body is badly framed, but leaves the body's reader waiting."""
+        if self.failure and self.body and not self.body.is_eof() and not self.body.exception():
+            self.body.set_exception(self.failure)
 
 
 #: The task that makes a request sets this, and the connector fills it in.
@@ -65,7 +75,7 @@ class _Connector(aiohttp.TCPConnector):
         use.is_connected = True
         if transport is not None and protocol is not None:
             use.transport, use.is_reused = transport, isinstance(transport.get_protocol(), _IdleGuard)
-            transport.set_protocol(protocol)
+            transport.set_protocol(_InUse(protocol, use))
 
             def on_release() -> None:
                 use.transport = None
@@ -76,6 +86,30 @@ class _Connector(aiohttp.TCPConnector):
 
             connection.add_callback(on_release)
         return connection
+
+
+class _InUse(asyncio.Protocol):
+    """Passes everything on to aiohttp, and tells the request when its connection ends."""
+
+    def __init__(self, protocol: ResponseHandler, use: ConnectionUse) -> None:
+        self._protocol, self._use = protocol, use
+
+    def data_received(self, data: bytes) -> None:
+        self._protocol.data_received(data)
+
+    def eof_received(self) -> None:
+        self._protocol.eof_received()
+
+    def pause_writing(self) -> None:
+        self._protocol.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._protocol.resume_writing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._use.failure = self._protocol.exception() or aiohttp.ServerDisconnectedError()
+        self._protocol.connection_lost(exc)
+        self._use.fail_unfinished_body()
 
 
 class _IdleGuard(asyncio.Protocol):

@@ -147,7 +147,8 @@ class _Request:
             response = await self._thread.session.request(
                 method, url, headers=headers, data=data, timeout=timeout, allow_redirects=False
             )
-            self.is_answered = True
+            self.is_answered, self._use.body = True, response.content
+            self._use.fail_unfinished_body()
             return response
 
         self._sending = asyncio.create_task(send())

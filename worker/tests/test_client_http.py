@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hw_client import AsyncClient, Client, EvidenceRejected, WorkerError
+from hw_client.transport import Response
 from hw_spec.limits import MIB
 from hw_spec.service import Problem
 
@@ -92,6 +93,25 @@ def test_endless_or_invalid_framing_is_refused_before_the_deadline(relay, monkey
     with pytest.raises(WorkerError) as error:
         relay.client(step).run("o").exec(["true"], limits={"timeoutMs": 300})
     assert "took too long" not in str(error.value)
+
+
+@pytest.mark.parametrize("reader_is_late", [False, True])
+def test_framing_that_breaks_inside_the_body_is_refused_before_the_deadline(relay, monkeypatch, reader_is_late):
+    def break_off(turn):
+        assert turn.body
+        turn.close_connection = True
+        turn.wfile.write(CHUNKED + b"1\r\n{\r\n")
+        time.sleep(0.2)
+        turn.wfile.write(b"not a size\r\n")
+
+    async def read_late(response, max_bytes, read=Response.read):
+        time.sleep(reader_is_late)
+        return await read(response, max_bytes)
+
+    monkeypatch.setattr("hw_client.exchanges.PATIENCE_SECONDS", 20)
+    monkeypatch.setattr(Response, "read", read_late)
+    with pytest.raises(WorkerError, match="invalid HTTP"):
+        relay.client(break_off).run("o").exec(["true"], limits={"timeoutMs": 300})
 
 
 def test_a_worker_that_talks_on_an_idle_connection_loses_it(relay):
