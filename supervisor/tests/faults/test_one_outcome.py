@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import resource
+import time
 from concurrent.futures import wait
 
 import pytest
@@ -18,6 +19,15 @@ def witnessed(run, seconds=0):
     return run.prepare("exec_argv", {"argv": ["make", "--eval", recipe]}, opId=name)
 
 
+def files_of(run):
+    """A trial sandbox that began during a shortage can fail after it, and close the host until the next trial."""
+    deadline = time.monotonic() + 60
+    while (result := run.do("artifact_list", limit=5000)).reason == "host_not_ready" and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert result.status == "ok", result.message
+    return [file["path"] for file in result.payload["files"]]
+
+
 def assert_one_outcome(run, sent):
     """`sent` has each dispatch with its first answer. The supervisor is no longer short of anything."""
     changed, reasons = {}, {}
@@ -27,7 +37,7 @@ def assert_one_outcome(run, sent):
         if run.is_final(dispatch, first) and again != first:
             changed[dispatch["opId"]] = run.verified(dispatch, first).reason, reasons[dispatch["opId"]]
     assert changed == {}
-    ran = [path.partition(".")[0] for path in run.paths()]
+    ran = [path.partition(".")[0] for path in files_of(run)]
     assert len(ran) == len(set(ran))
     assert {name for name, reason in reasons.items() if reason is None} <= set(ran)
 
