@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import resource
-import time
 from concurrent.futures import wait
 
 import pytest
@@ -19,16 +18,7 @@ def witnessed(run, seconds=0):
     return run.prepare("exec_argv", {"argv": ["make", "--eval", recipe]}, opId=name)
 
 
-def files_of(run):
-    """A trial sandbox that began during a shortage can fail after it, and close the host until the next trial."""
-    deadline = time.monotonic() + 60
-    while (result := run.do("artifact_list", limit=5000)).reason == "host_not_ready" and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert result.status == "ok", result.message
-    return [file["path"] for file in result.payload["files"]]
-
-
-def assert_one_outcome(run, sent):
+def assert_one_outcome(run, sent, eventually):
     """`sent` has each dispatch with its first answer. The supervisor is no longer short of anything."""
     changed, reasons = {}, {}
     for dispatch, first in sent:
@@ -37,7 +27,9 @@ def assert_one_outcome(run, sent):
         if run.is_final(dispatch, first) and again != first:
             changed[dispatch["opId"]] = run.verified(dispatch, first).reason, reasons[dispatch["opId"]]
     assert changed == {}
-    ran = [path.partition(".")[0] for path in files_of(run)]
+    # A trial sandbox that began during a shortage can fail after it, and close the host until the next trial.
+    eventually(lambda: run.do("artifact_list").reason != "host_not_ready")
+    ran = [path.partition(".")[0] for path in run.paths()]
     assert len(ran) == len(set(ran))
     assert {name for name, reason in reasons.items() if reason is None} <= set(ran)
 
@@ -73,7 +65,7 @@ class FewDescriptors(DevelopmentStack):
         return ["prlimit", "--nofile=1024:1024"] * (daemon == "supervisor") + super().command(daemon)
 
 
-def test_200_dispatches_at_once_under_1024_descriptors(own_stack, plain_run, in_background, ready):
+def test_200_dispatches_at_once_under_1024_descriptors(own_stack, plain_run, in_background, ready, eventually):
     run = plain_run(stack := own_stack(kind=FewDescriptors, memoryCapacityBytes=1 << 40), 1)
     assert run.paths() == []
     dispatches = [witnessed(run, seconds=3) for _ in range(200)]
@@ -82,11 +74,13 @@ def test_200_dispatches_at_once_under_1024_descriptors(own_stack, plain_run, in_
     # Those that did not run now do, a few at a time.
     for start in range(0, len(dispatches), 40):
         wait([in_background(run.post, dispatch) for dispatch in dispatches[start : start + 40]])
-    assert_one_outcome(run, zip(dispatches, answers, strict=True))
+    assert_one_outcome(run, zip(dispatches, answers, strict=True), eventually)
 
 
 @pytest.mark.parametrize(("version", "pool_size"), [(1, 4), (2, 0)])
-def test_descriptors_that_run_out_at_any_step(own_stack, plain_run, in_background, ready, version, pool_size):
+def test_descriptors_that_run_out_at_any_step(
+    own_stack, plain_run, in_background, ready, eventually, version, pool_size
+):
     run, sent = plain_run(stack := own_stack(poolSize=pool_size), version), []
     assert run.paths() == []
     for spare in range(32):
@@ -96,7 +90,7 @@ def test_descriptors_that_run_out_at_any_step(own_stack, plain_run, in_backgroun
             wait([answer], timeout=2)  # it may wait for a descriptor
         sent.append((dispatch, answer.result()))
     ready(stack)
-    assert_one_outcome(run, sent)
+    assert_one_outcome(run, sent, eventually)
     assert any(b'"status":"ok"' not in body for _, (_, body) in sent), "no limit was felt"
 
 
@@ -111,7 +105,7 @@ def test_a_dispatch_that_cannot_be_recorded_has_one_outcome_all_the_same(
     with limited(stack, resource.RLIMIT_FSIZE, most_bytes):
         sent = [(dispatch, run.post(dispatch)) for dispatch in (witnessed(run), denied)]
     ready(stack)
-    assert_one_outcome(run, sent)
+    assert_one_outcome(run, sent, eventually)
     # With no claim there is no final result. With a claim alone, the result waits in memory for the disk.
     assert [run.is_final(*each) for each in sent] == [most_bytes > 0] * 2
     for dispatch, (_, body) in sent if most_bytes else ():
