@@ -13,6 +13,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import aiohttp
 import pytest
 
 from hw_client import AsyncClient, Client, EvidenceRejected, WorkerError
@@ -95,8 +96,24 @@ def test_endless_or_invalid_framing_is_refused_before_the_deadline(relay, monkey
     assert "took too long" not in str(error.value)
 
 
-@pytest.mark.parametrize("reader_is_late", [False, True])
-def test_framing_that_breaks_inside_the_body_is_refused_before_the_deadline(relay, monkeypatch, reader_is_late):
+@pytest.fixture(params=["nobody", "the head's reader", "the body's reader"])
+def somebody_late(request, monkeypatch):
+    """Lets the connection end before this one looks."""
+
+    async def start_late(response, connection, start=aiohttp.ClientResponse.start):
+        started = await start(response, connection)
+        await asyncio.sleep(request.param == "the head's reader")
+        return started
+
+    async def read_late(response, max_bytes, read=Response.read):
+        time.sleep(request.param == "the body's reader")
+        return await read(response, max_bytes)
+
+    monkeypatch.setattr(aiohttp.ClientResponse, "start", start_late)
+    monkeypatch.setattr(Response, "read", read_late)
+
+
+def test_framing_that_breaks_inside_the_body_is_refused_before_the_deadline(relay, monkeypatch, somebody_late):
     def break_off(turn):
         assert turn.body
         turn.close_connection = True
@@ -104,14 +121,25 @@ def test_framing_that_breaks_inside_the_body_is_refused_before_the_deadline(rela
         time.sleep(0.2)
         turn.wfile.write(b"not a size\r\n")
 
-    async def read_late(response, max_bytes, read=Response.read):
-        time.sleep(reader_is_late)
-        return await read(response, max_bytes)
-
     monkeypatch.setattr("hw_client.exchanges.PATIENCE_SECONDS", 20)
-    monkeypatch.setattr(Response, "read", read_late)
     with pytest.raises(WorkerError, match="invalid HTTP"):
         relay.client(break_off).run("o").exec(["true"], limits={"timeoutMs": 300})
+
+
+@pytest.mark.parametrize("framing", ["length", "chunks", "end of connection"])
+def test_a_whole_answer_is_kept_when_its_connection_ends_at_once(relay, somebody_late, framing):
+    def answer_and_close(turn):
+        status, data, *_ = turn.ask()
+        if framing == "chunks":
+            pieces = [data[at : at + 4096] for at in range(0, len(data), 4096)]
+            turn.wfile.write(CHUNKED + b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in [*pieces, b""]))
+        else:
+            turn.begin(status, "application/json", **{"Content_Length": len(data)} if framing == "length" else {})
+            turn.wfile.write(data)
+        turn.close_connection = True
+
+    result = relay.client(answer_and_close).run("o").exec(["head", "-c", "200000", "/dev/zero"])
+    assert result.stdout == "\0" * 200_000
 
 
 def test_a_worker_that_talks_on_an_idle_connection_loses_it(relay):

@@ -145,8 +145,9 @@ def test_a_download_is_kept_when_its_server_answers_after_the_last_step(world, o
         "<a href=/nothing download>Get</a>",
         "<a href=/missing download>Get</a>",
         "<a href=/report.csv download onclick='return false'>Get</a>",
+        "<a href=/report.csv download>Get</a><script>navigation.onnavigate = (e) => e.preventDefault()</script>",
     ],
-    ids=["no content", "download of no content", "download of a missing file", "cancelled"],
+    ids=["no content", "download of no content", "download of a missing file", "cancelled", "navigation cancelled"],
 )
 def test_a_click_that_leads_nowhere_does_not_wait_for_a_download(world, online, link):
     world.pages["start"] = lambda request: request.answer(200, link.encode(), Content_Type="text/html")
