@@ -1,91 +1,22 @@
-"""The ledger, on SQLite and on a real PostgreSQL server."""
+"""What the ledger records of each dispatch, and how a changed row is found."""
 
 import base64
 import contextlib
 import hashlib
-import importlib
 import itertools
 import json
 import logging
-import os
 import secrets
-import shutil
-import signal
 import sqlite3
-import subprocess
-import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from urllib.parse import quote
 
 import pytest
-import sqlalchemy as sa
 
-from hw_client import Client, EvidenceRejected, IdsTaken, InputError, Ledger, LedgerError, WorkerError
+from hw_client import Client, EvidenceRejected, IdsTaken, Ledger, LedgerError, WorkerError
 from hw_client.ledger import book, schema
-from hw_client.ledger.database import Database
 from hw_spec.reasons import Reason
 
 pytestmark = pytest.mark.xdist_group("ledger")
-
-PASSWORD = "pw-" + secrets.token_hex(8)
-
-
-@pytest.fixture(scope="module")
-def postgres(eventually):
-    """Debian's server, on a Unix socket alone. It will not run as root."""
-    psycopg = pytest.importorskip("psycopg")
-    programs = max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
-    if not programs:
-        pytest.skip("needs the package postgresql")
-    with tempfile.TemporaryDirectory(prefix="hw-postgres-") as folder:
-        user = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
-        Path(folder, "password").write_text(PASSWORD)
-        for path in (folder, f"{folder}/password") if user else ():
-            shutil.chown(path, 65534, 65534)
-        initdb = [programs / "initdb", "data", "--no-sync", "--no-locale", "-EUTF8", "-Uapi", "-Apassword"]
-        subprocess.run([*initdb, "--pwfile=password"], cwd=folder, check=True, stdout=subprocess.DEVNULL, **user)
-        serve = [programs / "postgres", "-Ddata", "-k", folder, "--listen_addresses=", "--log_statement=all"]
-        with (
-            open(f"{folder}/log", "wb") as log,
-            subprocess.Popen(serve, cwd=folder, stderr=log, **user) as server,
-        ):
-
-            def connect():
-                with contextlib.suppress(psycopg.OperationalError):
-                    return psycopg.connect(
-                        host=folder, user="api", password=PASSWORD, dbname="postgres", autocommit=True
-                    )
-
-            try:
-                with eventually(connect) as admin:
-                    yield folder, admin
-            finally:
-                server.send_signal(signal.SIGQUIT)
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def location(request, tmp_path):
-    if request.param == "sqlite":
-        return str(tmp_path / "new folder?" / "ledger.sqlite3")
-    return request.getfixturevalue("on_postgres")
-
-
-@pytest.fixture
-def ledger(location):
-    with Ledger(location) as opened:
-        yield opened
-
-
-@pytest.fixture
-def sql(location):
-    def execute(statement):
-        with contextlib.closing(Database(location)) as database, database.transaction() as connection:
-            answer = connection.execute(sa.text(statement) if isinstance(statement, str) else statement)
-            return answer.all() if answer.returns_rows else None
-
-    return execute
 
 
 def outcomes(ledger):
@@ -294,112 +225,9 @@ def test_a_result_that_is_replaced_leaves_a_mark_if_it_may_have_run(relay, ledge
     ]
 
 
-AUDITOR = """
-import os, sys
-from hw_client import Ledger
-from hw_client.ledger import book
-Ledger(sys.argv[1] + ".own").close()  # loads everything while the checkout can still be read
-os.setgroups([]), os.setgid(65534), os.setuid(65534)
-select = book._select
-
-def select_then_wait(query, connection):
-    found = select(query, connection)
-    while pauses:
-        print(pauses.pop(), flush=True), input()
-    return found
-
-ledger, book._select = Ledger(sys.argv[1], create=False), select_then_wait
-for line in sys.stdin:
-    pauses = ["reading"] * line.startswith("slowly")
-    print(len(list(ledger.rows())), flush=True)
-"""
-
-
-@pytest.mark.root
-@pytest.mark.parametrize("folder_mode", [0o755, 0o777])
-def test_an_auditor_who_may_only_read_follows_a_ledger_that_is_being_written(relay, open_folder, folder_mode):
-    def write(ledger, count):
-        for _ in range(count):
-            ledger.record_dispatch(dispatch, secrets.token_hex(64), "")
-
-    def tell(line):
-        print(line, file=auditor.stdin, flush=True)
-        return auditor.stdout.readline().strip()
-
-    dispatch, file = relay.client().run("o").prepare("run_close", {}), open_folder / "ledger"
-    with Ledger(file) as ledger:
-        write(ledger, 1)
-    file.chmod(0o644)
-    open_folder.chmod(folder_mode)
-    (link := open_folder / "link").symlink_to(file)
-    argv = [sys.executable, "-c", AUDITOR, link]
-    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as auditor:
-        assert tell("now") == "1"
-        with Ledger(file) as ledger:
-            write(ledger, 100)
-            assert tell("now") == "101", "while the writer has it open"
-        assert tell("slowly") == "reading"
-        with Ledger(file) as ledger:
-            write(ledger, 100)
-        assert tell("go on") == "201", "a writer came and went during the read"
-    assert [path.name for path in open_folder.iterdir() if path.lstat().st_uid] == []
-
-
-@pytest.fixture
-def on_postgres(postgres):
-    folder, admin = postgres
-    admin.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
-    return f"postgresql://api:{PASSWORD}@/postgres?host={folder}"
-
-
-@pytest.mark.parametrize(
-    ("options", "in_force"),
-    [
-        ("-csynchronous_commit=off", ["on", "30s", "20s", "1min"]),
-        ("-csynchronous_commit=remote_apply -cstatement_timeout=5s", ["remote_apply", "5s", "20s", "1min"]),
-    ],
-)
-def test_postgres_commits_durably_and_has_timeouts_in_every_transaction(on_postgres, options, in_force):
-    names = ("synchronous_commit", "statement_timeout", "lock_timeout", "idle_in_transaction_session_timeout")
-    with contextlib.closing(Database(f"{on_postgres}&options={quote(options)}&keepalives_idle=7")) as database:
-        for _ in range(2):
-            with database.transaction() as connection:
-                assert [connection.scalar(sa.text(f"SHOW {name}")) for name in names] == in_force
-                network = connection.connection.driver_connection.info.get_parameters()
-    assert (network["connect_timeout"], network["keepalives_count"], network["keepalives_idle"]) == ("10", "3", "7")
-
-
-def test_a_postgres_table_that_stays_locked_is_an_error_and_nothing_is_sent(relay, postgres, on_postgres, monkeypatch):
-    monkeypatch.setitem(importlib.import_module("hw_client.ledger.postgres")._SETTINGS, "lock_timeout", ("0", "100ms"))
-    with Ledger(on_postgres) as ledger, postgres[1].transaction():
-        postgres[1].execute("LOCK TABLE sandbox_ledger")
-        with pytest.raises(LedgerError, match="lock timeout"):
-            relay.client(ledger=ledger).run("o").exec(["true"])
-    assert relay.peers == []
-
-
-def test_a_postgres_server_that_hangs_is_given_up_on(on_postgres, monkeypatch):
-    def stop_the_backend(connection):
-        stopped.append(connection.scalar(sa.text("SELECT pg_backend_pid()")))
-        os.kill(stopped[-1], signal.SIGSTOP)
-
-    monkeypatch.setattr("hw_client.ledger.postgres._ANSWER_SECONDS", 2)
-    stopped, database = [], Database(on_postgres)
-    try:
-        with pytest.raises(LedgerError, match="did not answer within 2 seconds"):
-            database.read(stop_the_backend)
-        os.kill(
-            stopped_while_idle := database.read(lambda c: c.scalar(sa.text("SELECT pg_backend_pid()"))), signal.SIGSTOP
-        )
-        stopped.append(stopped_while_idle)
-        assert database.read(lambda connection: connection.scalar(sa.text("SELECT 1"))) == 1
-    finally:
-        database.close()
-        for pid in stopped:
-            os.kill(pid, signal.SIGCONT)
-
-
-def test_no_secret_reaches_the_database_or_a_log(request, relay, stack, ledger, location, sql, caplog, tmp_path):
+def test_no_secret_reaches_the_database_or_a_log(
+    request, relay, stack, ledger, location, password, sql, caplog, tmp_path
+):
     caplog.set_level(logging.DEBUG)
     caplog.set_level(logging.DEBUG, "sqlalchemy.engine")
     secret = "s3cret" + secrets.token_hex(9)
@@ -434,63 +262,7 @@ def test_no_secret_reaches_the_database_or_a_log(request, relay, stack, ledger, 
     assert all(run.run_id.encode() in haystack for haystack in haystacks), "a search that cannot find is no search"
     plain = secret.encode()
     needles = [plain, base64.b64encode(plain), hashlib.sha256(plain).hexdigest().encode(), stack.token.encode()]
-    assert [needle for needle in [*needles, PASSWORD.encode()] for haystack in haystacks if needle in haystack] == []
-
-
-WRITERS = """
-import os, sys, threading
-from hw_client import Client, Ledger
-url, token, location = sys.argv[1:]
-client = Client.for_development(url, token, ledger=location)
-
-def write():
-    while True:
-        result = client.run("o").exec(["true"])
-        os.write(1, f"{result.run_id}\\n".encode())
-
-os.fork(), os.fork()
-client.ledger  # four first opens at once
-os.fork()  # and a child that inherits each
-threading.Thread(target=write).start()
-write()
-"""
-
-
-def test_concurrent_writers_and_a_sigkill_lose_nothing_that_was_acknowledged(stack, stack_policy, location, sql):
-    argv = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", WRITERS, stack.url, stack.token, location]
-    with subprocess.Popen(
-        argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0
-    ) as writers:
-        try:
-            acknowledged = [writers.stdout.readline().strip() for _ in range(60)]
-        finally:
-            os.killpg(writers.pid, signal.SIGKILL)
-        acknowledged += writers.stdout.read().split()
-    with Ledger(location) as ledger:
-        rows = {row.run_id: row for row in ledger.rows()}
-    assert [name for name in acknowledged if name not in rows or rows[name].outcome != "succeeded"] == []
-    assert {row.outcome for row in rows.values()} <= {"succeeded", "pending"}
-    assert not any(row.faults(stack_policy.trusted_keys) for row in rows.values())
-    assert sql("SELECT version FROM sandbox_ledger_versions") == [(1,)]
-
-
-def test_migrations_keep_the_rows_are_all_or_nothing_and_a_newer_database_is_refused(
-    relay, ledger, location, sql, monkeypatch
-):
-    relay.client(ledger=ledger).run("o").exec(["true"])
-    assert set(sql("SELECT * FROM sandbox_ledger")[0]._fields) == set(schema.LEDGER.columns.keys())
-    add = "ALTER TABLE sandbox_ledger ADD COLUMN note TEXT"
-    with monkeypatch.context() as patch:
-        patch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, (add, "NOT SQL")])
-        with pytest.raises(LedgerError, match="syntax error"):
-            Ledger(location)
-        schema.MIGRATIONS[-1] = (add,)
-        with ThreadPoolExecutor(4) as pool:
-            for upgraded in pool.map(Ledger, [location] * 4):
-                with upgraded:
-                    assert outcomes(upgraded) == [("succeeded", None)]
-    with pytest.raises(LedgerError, match=r"has version 2, and this release knows only 1\. Upgrade"):
-        Ledger(location)
+    assert [needle for needle in [*needles, password.encode()] for haystack in haystacks if needle in haystack] == []
 
 
 def test_a_ledger_that_fails_stops_the_dispatch_or_withholds_the_acknowledgement(relay, ledger, sql):
@@ -532,37 +304,3 @@ def test_rows_come_in_pages_and_a_filter_is_only_text(relay, ledger, monkeypatch
     assert [row.op_id for row in ledger.rows("o")] == ["p0", "p1", "p2", "p3", "p4"]
     assert [row.op_id for row in ledger.rows(newest_first=True)] == ["p4", "p3", "p2", "p1", "p0"]
     assert [row for org in ("' OR 1=1 --", "\0", "\udcff") for row in ledger.rows(org)] == []
-
-
-def test_the_default_ledger_is_a_private_file(stack, stack_policy, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    with Client(stack.url, stack.token, stack_policy) as client:
-        client.run("o").exec(["true"])
-        folder = tmp_path / "humanwork-sandbox"
-        assert (client.ledger.name, outcomes(client.ledger)) == (str(folder / "ledger.sqlite3"), [("succeeded", None)])
-        assert [path for path in (folder, *folder.iterdir()) if path.stat().st_mode & 0o077] == []
-    monkeypatch.setenv("SANDBOX_LEDGER", str(tmp_path / "named"))
-    assert Client(stack.url, stack.token).ledger.name == str(tmp_path / "named")
-
-
-@pytest.mark.parametrize(
-    "url",
-    [
-        "postgresql://api:{}@/db?host=/no/such/folder",
-        "postgresql://api@/db?host=/no/such/folder&password={}",
-        "postgresql://api:x@{}@/db?host=/no/such/folder",
-        "postgresql://api:x@/{}@/db?host=/no/such/folder",
-        "postgresql://api:{}",
-        "postgresql:/api:{}@/db",
-        "postgresql://db:5432/x?host=/no/such/folder&password=se@{}?host=/no/such/folder",
-        "postgresql+psycopg:/u:{}@h/db",
-        "u:{}@h:5432/db",
-        "mysql://api:{}@/db",
-        "host=/no/such/folder password={}",
-    ],
-)
-def test_a_location_that_cannot_be_used_never_shows_its_password(url, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises((InputError, LedgerError)) as error:
-        Ledger(url.format(PASSWORD))
-    assert (PASSWORD in str(error.value), os.listdir(tmp_path)) == (False, [])
