@@ -30,6 +30,16 @@ class Frame:
     body: bytes
 
 
+class _Reader(asyncio.StreamReader):
+    """Takes a reset for the end of the stream, where asyncio would drop the answer that came before it.
+
+    The kernel resets a connection that the supervisor closes with a part of an upload unread.
+    """
+
+    def set_exception(self, exc: Exception) -> None:
+        self.feed_eof()
+
+
 class SupervisorConnection:
     """A context manager for one request. Leaving it before the answer has ended tells the supervisor of a hang-up."""
 
@@ -116,12 +126,15 @@ class SupervisorPool:
             if (connection := self._idle.pop()).is_open():
                 return connection
             connection.close()
+        # The limit bounds the read-ahead, so a large transfer also returns to the event loop every few pieces.
+        loop, reader = asyncio.get_running_loop(), _Reader(limit=PIECE_BYTES)
         try:
-            # The limit bounds the read-ahead, so a large transfer also returns to the event loop every few pieces.
-            reader, writer = await asyncio.open_unix_connection(self._path, limit=PIECE_BYTES)
+            transport, protocol = await loop.create_unix_connection(
+                lambda: asyncio.StreamReaderProtocol(reader), self._path
+            )
         except OSError as error:
             raise SupervisorUnavailable(f"The supervisor cannot be reached ({error.strerror}); nothing ran.") from None
-        return SupervisorConnection(reader, writer, self._idle)
+        return SupervisorConnection(reader, asyncio.StreamWriter(transport, protocol, reader, loop), self._idle)
 
     async def ask(self, verb: int, body: bytes = b"", *, seconds: float) -> Frame:
         """Makes a request whose answer is one frame, and waits at most `seconds` for it."""
