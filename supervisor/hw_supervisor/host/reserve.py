@@ -61,16 +61,21 @@ class Reserve:
                 self.refill()
 
     def refill(self) -> None:
-        with self._mutex, contextlib.suppress(OSError):
-            if self._borrowers:
-                return
-            self._held = 0
+        with self._mutex:
+            if not self._borrowers:
+                self._held = self._take()
+
+    def _take(self) -> int:
+        """Makes as many of the files as there is room for, and returns their number."""
+        made = 0
+        with contextlib.suppress(OSError):
             self._folder.mkdir(0o700, exist_ok=True)
             for number in range(_FILES):
                 with open(self._folder / str(number), "ab") as file:
                     if file.tell() < _FILE_BYTES:
                         os.posix_fallocate(file.fileno(), 0, _FILE_BYTES)
-                self._held += 1
+                made += 1
+        return made
 
     def refill_if_short(self) -> None:
         if self._held < _FILES:
