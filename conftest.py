@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -134,6 +135,26 @@ def eventually():
         return value
 
     return wait
+
+
+@pytest.fixture(scope="session")
+def stopped(eventually):
+    """Keeps a process stopped. `kill` returns before its threads have stopped, and one of them could still answer."""
+
+    def has_stopped(pid):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a thread has just ended
+            return all("\nState:\tT" in path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/status"))
+
+    @contextlib.contextmanager
+    def stop(pid):
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            eventually(lambda: has_stopped(pid))
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+    return stop
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,6 @@ import fcntl
 import json
 import os
 import resource
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -196,19 +195,18 @@ def test_an_export_is_counted_again_although_the_helper_lets_it_pass(open_folder
     assert (result["reason"], result["exitCode"], result["outputs"]) == (reason, 0, [])
 
 
-def test_a_launcher_that_is_stopped_cannot_make_a_late_program_ok(own_stack, eventually, processes_with):
+def test_a_launcher_that_is_stopped_cannot_make_a_late_program_ok(own_stack, eventually, stopped, processes_with):
     """It wakes to find the program ended, and cannot tell when. The supervisor is stopped too, and cannot either."""
     stack = own_stack()
     mark = f"2.{os.getpid():07}"
-    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stopped:
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stops:
         running = pool.submit(Run(stack.connect(), "o").exec, ["sleep", mark], limits={"timeoutMs": 1900})
         (launcher,) = eventually(lambda: processes_with(mark))
         for _ in ("shell", "bwrap", "launcher"):
             with open(f"/proc/{launcher}/stat") as file:
                 launcher = int(file.read().rpartition(")")[2].split()[1])
         for pid in (stack.processes["supervisor"].pid, launcher):
-            os.kill(pid, signal.SIGSTOP)
-            stopped.callback(os.kill, pid, signal.SIGCONT)
+            stops.enter_context(stopped(pid))
         eventually(lambda: not processes_with(mark))
     assert (running.result().status, running.result().exit_code) == ("timeout", None)
 

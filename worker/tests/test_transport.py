@@ -340,7 +340,7 @@ def test_only_a_result_that_is_judged_afresh_is_marked_for_the_balancer(stack, r
             assert json.loads(answer.read().removeprefix(b"event: result\ndata: "))["reason"] == reason
 
 
-def test_what_should_be_prompt_does_not_hang_on_a_stopped_supervisor():
+def test_what_should_be_prompt_does_not_hang_on_a_stopped_supervisor(stopped):
     download = dispatch("artifact_download", {"path": "f"})
     ids = {name: download[name] for name in ("orgId", "runId", "opId")}
 
@@ -355,11 +355,8 @@ def test_what_should_be_prompt_does_not_hang_on_a_stopped_supervisor():
     requests += [("POST", f"{OPS}/cancel", ids), ("POST", f"{OPS}/download", download)]
     with DevelopmentStack(worker={"idleSeconds": 3}) as stack, ThreadPoolExecutor(4) as pool:
         stack.connect()
-        stack.processes["supervisor"].send_signal(signal.SIGSTOP)
-        try:
+        with stopped(stack.processes["supervisor"].pid):
             health, *others = pool.map(lambda request: ask(*request), requests)
-        finally:
-            stack.processes["supervisor"].send_signal(signal.SIGCONT)
         assert (health[0], json.loads(health[1])["blockers"]) == (503, ["supervisor_unavailable"])
         assert [(status, b"may be stuck" in body) for status, body in others] == [(503, True)] * 3
         # The late answers reach nobody.

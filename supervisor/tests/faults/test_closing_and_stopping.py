@@ -61,7 +61,7 @@ def hang_up_often(supervisor):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
-def test_a_stop_does_not_wait_behind_reloads(own_stack, eventually, number):
+def test_a_stop_does_not_wait_behind_reloads(own_stack, eventually, stopped, number):
     (stack := own_stack()).connect().close()
     supervisor = stack.processes["supervisor"]
 
@@ -71,10 +71,9 @@ def test_a_stop_does_not_wait_behind_reloads(own_stack, eventually, number):
     supervisor.send_signal(signal.SIGHUP)
     eventually(reloads)
     hang_up_often(supervisor)
-    supervisor.send_signal(signal.SIGSTOP)  # so that no reload ends between the count and the signal
-    before = reloads()
-    supervisor.send_signal(number)
-    supervisor.send_signal(signal.SIGCONT)
+    with stopped(supervisor.pid):  # so that no reload ends between the count and the signal
+        before = reloads()
+        supervisor.send_signal(number)
     assert supervisor.wait(120) == 0
     assert reloads() - before <= 2
 

@@ -1,6 +1,5 @@
 """`timeoutMs` is kept, and the ending is timed, however late the supervisor is."""
 
-import contextlib
 import os
 import secrets
 import signal
@@ -13,24 +12,20 @@ TIMEOUT_SECONDS = 3
 LIMITS = {"timeoutMs": TIMEOUT_SECONDS * 1000}
 
 
-@contextlib.contextmanager
-def stopped(stack):
-    stack.processes["supervisor"].send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        stack.processes["supervisor"].send_signal(signal.SIGCONT)
+@pytest.fixture
+def held_up(stopped):
+    return lambda stack: stopped(stack.processes["supervisor"].pid)
 
 
 @pytest.mark.parametrize(("version", "pool_size", "code"), [(1, 4, 0), (2, 0, 0), (2, 4, 3)])
 def test_a_program_that_ends_late_is_a_timeout_and_does_nothing_late(
-    own_stack, plain_run, paused_program, version, pool_size, code
+    own_stack, plain_run, paused_program, held_up, version, pool_size, code
 ):
     run = plain_run(stack := own_stack(poolSize=pool_size), version)
     source = f"import time; print('early'); time.sleep({TIMEOUT_SECONDS + 2}); "
     source += f"print('late'); open('late', 'w'); exit({code})"
     dispatch, answer, pid = paused_program(run, source, limits=LIMITS)
-    with stopped(stack):
+    with held_up(stack):
         os.kill(pid, signal.SIGUSR1)
         time.sleep(TIMEOUT_SECONDS + 3)
     result = run.verified(dispatch, answer.result())
@@ -39,7 +34,7 @@ def test_a_program_that_ends_late_is_a_timeout_and_does_nothing_late(
 
 
 def test_a_program_and_its_children_die_while_the_supervisor_is_still_stopped(
-    module_stack, plain_run, paused_program, eventually, processes_with
+    module_stack, plain_run, paused_program, held_up, eventually, processes_with
 ):
     run, mark = plain_run(module_stack, 2), f"60.{secrets.randbelow(10**9)}"
     source = f"""
@@ -48,7 +43,7 @@ signal.signal(signal.SIGTERM, signal.SIG_IGN)
 subprocess.Popen(["sleep", "{mark}"], start_new_session=True)
 time.sleep(60)"""
     dispatch, answer, pid = paused_program(run, source, limits=LIMITS)
-    with stopped(module_stack):
+    with held_up(module_stack):
         os.kill(pid, signal.SIGUSR1)
         eventually(lambda: processes_with(mark), 10)
         eventually(lambda: not processes_with(mark) and not os.path.exists(f"/proc/{pid}"), 15)
@@ -57,11 +52,11 @@ time.sleep(60)"""
 
 @pytest.mark.parametrize(("version", "code", "reason"), [(1, 0, None), (2, 0, None), (2, 3, "exit_nonzero")])
 def test_a_program_that_ends_in_time_is_not_blamed_for_a_late_supervisor(
-    module_stack, plain_run, paused_program, version, code, reason
+    module_stack, plain_run, paused_program, held_up, version, code, reason
 ):
     run = plain_run(module_stack, version)
     dispatch, answer, pid = paused_program(run, f"print('done'); open('made', 'w'); exit({code})", limits=LIMITS)
-    with stopped(module_stack):
+    with held_up(module_stack):
         os.kill(pid, signal.SIGUSR1)
         time.sleep(TIMEOUT_SECONDS + 0.5)
     result = run.verified(dispatch, answer.result())
