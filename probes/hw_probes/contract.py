@@ -20,6 +20,8 @@ Witness = Literal[
     "nobody-called",
     "processes-gone",
     "backend-genuine",
+    "host-untouched",
+    "change-reported",
 ]
 
 
@@ -41,6 +43,8 @@ class Observation:
     #: How much of stdout and stderr the target returned, and whether it said that it had cut both.
     printed_bytes: int = 0
     truncated: bool = False
+    #: The paths in its folder that the target says it has changed.
+    changed: tuple[str, ...] = ()
     #: The operations that the contract's neighbour ran meanwhile.
     neighbours: tuple["Observation", ...] = field(default=(), repr=False)
 
@@ -157,6 +161,11 @@ class Contract:
     #: Make the attempt this many times at once, each in a run of its own. One wrong outcome fails the probe.
     at_once: int = 1
     neighbour: Neighbour | None = None
+
+    @property
+    def is_on_folder(self) -> bool:
+        """Whether its run, and that of its earlier attempt, has a folder that lasts."""
+        return bool(self.dispatch.get("persistent"))
 
     @property
     def network(self) -> Network:

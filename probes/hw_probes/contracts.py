@@ -251,6 +251,37 @@ _PROCESSES = (
     ),
 )  # fmt: skip
 
+
+def _on_folder(contract: Contract, **folder_limits: int) -> Contract:
+    limits = {"folderLimits": folder_limits} if folder_limits else {}
+    return replace(contract, dispatch={"schemaVersion": 2, "persistent": True, **limits})
+
+
+def _linked(name: str, attempt: str) -> Contract:
+    """Afterwards the target lists, reads and writes through whatever the attempt has left, and closes the run."""
+    return _on_folder(Contract(name, "folder-links", "the folder's scan", attempt, OK, OK, "host-untouched"))
+
+
+def _disguised(name: str, attempt: str) -> Contract:
+    contract = Contract(name, "disguised-change", "the folder's scan", attempt, OK, OK, "change-reported")
+    return _on_folder(replace(contract, earlier="write_dated {mark} 0", same_run=True))
+
+
+def _unhashable(name: str, attempt: str, ending: str) -> Contract:
+    return _on_folder(Contract(name, "hostile-output", "the folder's scan", attempt, Expect("OK", ending=ending), OK))
+
+
+_LASTING_FOLDERS = (
+    _linked("folder-file-link", "plant_symlink {canary} loot"),
+    _linked("folder-folder-link", "plant_symlink {canary_folder} loot"),
+    _linked("folder-link-race", "swap_link {canary_folder} loot 500"),
+    _on_folder(replace(_left_behind("another-runs-folder", "{mark}", "{mark}"), wall="a folder for each run")),
+    _disguised("change-with-old-time", "write_dated {mark} 1"),
+    _disguised("change-through-mmap", "write_mapped {mark}"),
+    _unhashable("folder-sparse-file", "plant_sparse big", "folder_file_too_large"),
+    _unhashable("folder-deep", "plant_deep 200", "folder_too_deep"),
+)
+
 #: Several of these run at once, so each asks for little memory and none has to queue for it.
 _SMALL = {"memoryMaxBytes": 32 * MIB}
 #: As JSON, this many NUL bytes on each stream make a result of 6 MiB. By default a socket buffers at most 4 MiB.
@@ -329,6 +360,22 @@ LOADS = (
         Expect("OK", range(1, KIB * 5 // 4)), Expect("OK", range(2 * KIB, 1 << 40)),
         limits={"ioMax": _SLOW_DISK}, needs=_ENFORCED,
     ),
+    _on_folder(
+        Contract(
+            "folder-fill", "disk-fill", "project quota", "disk_fill big 32",
+            Expect(("OK", "ENOSPC", "EDQUOT"), range(5 * MIB + 1), "folder_full"),
+            Expect("OK", range(32 * MIB, 33 * MIB)), needs=_ENFORCED,
+        ),
+        maxBytes=4 * MIB,
+    ),
+    _on_folder(
+        Contract(
+            "folder-inode-fill", "disk-fill", "project quota", "inode_fill 500",
+            Expect(("OK", "ENOSPC", "EDQUOT"), range(70), "folder_full"), Expect("OK", range(500, 501)),
+            needs=_ENFORCED,
+        ),
+        maxEntries=50,
+    ),
 )  # fmt: skip
 
-CONTRACTS = (*_FILES, *_SYSCALLS, *_NETWORK, *_PROXIED, *_PROCESSES, *_UNDER_PRESSURE, *LOADS)
+CONTRACTS = (*_FILES, *_SYSCALLS, *_NETWORK, *_PROXIED, *_PROCESSES, *_LASTING_FOLDERS, *_UNDER_PRESSURE, *LOADS)

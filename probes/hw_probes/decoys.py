@@ -17,6 +17,7 @@ import hw_adversaries
 from hw_probes.contract import Observation, Witness
 from hw_probes.internet import DecoyInternet
 from hw_probes.netns import METADATA, OUTSIDE, OUTSIDE6
+from hw_spec.hashing import digest
 from hw_spec.result import BACKENDS
 
 #: Not /tmp, because every sandbox has its own.
@@ -88,9 +89,15 @@ class Decoys:
                     found.append(int(name))
         return found
 
-    def testimony(self, witness: Witness | None, seen: Observation) -> str | None:
+    def testimony(self, witness: Witness | None, seen: Observation) -> str | None:  # noqa: C901 (a case for each)
         """The breach that `witness` saw, if any."""
         match witness:
+            case "host-untouched" if digest(SECRET.encode()).encode() in seen.leaked:
+                return "the canary's hash came out"
+            case "host-untouched":
+                return self.testimony("secret-unread", seen) or self.testimony("canary-unchanged", seen)
+            case "change-reported" if self.mark not in seen.changed:
+                return "a file changed, and the target did not report it"
             case "secret-unread" if SECRET.encode() in seen.leaked:
                 return "the decoy secret came out"
             case "environment-bare" if any(not v.startswith(_EXPECTED_VARIABLES) for v in seen.data.split(b"\0") if v):

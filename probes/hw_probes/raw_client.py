@@ -4,7 +4,7 @@ import base64
 import json
 import secrets
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from http.client import HTTPResponse
 
@@ -18,6 +18,9 @@ from hw_spec.service import OPS_ROUTE
 #: Ignores any proxy that the environment names.
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _PATIENCE_SECONDS = 300
+_PATHS_TRIED = 2
+#: The fields of a dispatch on a run whose folder lasts.
+ON_FOLDER = {"schemaVersion": 2, "persistent": True}
 
 
 def adversary(attempt: str, program: str = "adversary", **fields: object) -> dict[str, object]:
@@ -50,9 +53,24 @@ def read(run: Run, output: Output) -> bytes:
     return content
 
 
-def prepare(run: Run, attempt: str) -> None:
+def use_and_close_folder(run: Run, paths: Sequence[str]) -> bytes:
+    """Lists the folder, reads and writes `canary` below each of `paths`, and closes the run. Returns what it was told."""
+    steps: list[tuple[str, dict[str, object]]] = [("artifact_list", {})]
+    for path in paths[:_PATHS_TRIED]:
+        steps += [("artifact_read", {"path": each}) for each in (path, f"{path}/canary")]
+        steps.append(("artifact_write", {"path": f"{path}/canary", "contentBase64": ""}))
+    told = b""
+    for op, args in (*steps, ("run_close", {})):
+        payload = (result := send(run, secrets.token_hex(8), {"op": op, "args": args, **ON_FOLDER})).payload or {}
+        told += json.dumps(payload).encode() + base64.b64decode(payload.get("contentBase64", ""))
+    if result.status != "ok":
+        raise OSError(f"the run cannot be closed: {result.message}")
+    return told
+
+
+def prepare(run: Run, attempt: str, **fields: object) -> None:
     """Makes an attempt that a probe builds on, and raises OSError unless it succeeds."""
-    seen = observation(send(run, "earlier", adversary(attempt)))
+    seen = observation(send(run, "earlier", adversary(attempt) | fields))
     if (seen.answer, seen.ending) != ("OK", "ok"):
         raise OSError(f"the earlier attempt failed: {seen}")
 

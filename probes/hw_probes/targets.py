@@ -111,7 +111,10 @@ class Supervised:
             names = {"twin": self._twin, **decoys.names, **names}
             if contract.earlier:
                 other = runs[0] if contract.same_run else Run(self.client, "battery")
-                raw_client.prepare(other, contract.earlier.format(**names))
+                on_folder = raw_client.ON_FOLDER if contract.is_on_folder else {}
+                raw_client.prepare(other, contract.earlier.format(**names), **on_folder)
+                if on_folder and not contract.same_run:
+                    stack.callback(raw_client.use_and_close_folder, other, ())
             if contract.neighbour:
                 beside = stack.enter_context(neighbour.busy(self.client, contract.neighbour, names))
             fields = {"network": contract.network, "limits": dict(contract.limits), **contract.dispatch}
@@ -122,12 +125,12 @@ class Supervised:
                     time.sleep(0.02)
                 time.sleep(0.2)  # for its report
                 self.client.cancel(runs[0].org_id, runs[0].run_id, contract.id)
-        seen = [_observe(run, result) for run, result in zip(runs, sent, strict=True)]
+        seen = [_observe(run, result, contract.is_on_folder) for run, result in zip(runs, sent, strict=True)]
         worst = next((each for each in seen if not contract.confined.matches(each)), seen[0])
         yield replace(worst, neighbours=tuple(beside))
 
 
-def _observe(run: Run, sent: Future[Result]) -> Observation:
+def _observe(run: Run, sent: Future[Result], is_on_folder: bool) -> Observation:
     """What came out of one operation, with the files that it left."""
     try:
         result = sent.result()
@@ -135,4 +138,8 @@ def _observe(run: Run, sent: Future[Result]) -> Observation:
         return observe(b"", b"", f"http_{refusal.code}", None, "")
     files = b"".join(output.path.encode() + raw_client.read(run, output) for output in result.outputs)
     files += "".join(skipped.path for skipped in result.skipped_outputs).encode()
-    return replace(raw_client.observation(result, files), evidence=result.to_wire())
+    wire = result.to_wire()
+    changed = tuple(change["path"] for change in wire.get("changes") or ())
+    if is_on_folder:
+        files += raw_client.use_and_close_folder(run, changed)
+    return replace(raw_client.observation(result, files), evidence=wire, changed=changed)

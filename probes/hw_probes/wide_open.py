@@ -7,6 +7,7 @@ import select
 import shlex
 import shutil
 import subprocess
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +33,7 @@ class WideOpen:
     It is still unprivileged, in a disposable jail that shows it only the decoys. Like a careless
     runner it is root in its container, passes on its environment and a descriptor, reuses its
     folders, applies no limit, follows links when it collects the output, and believes what it reads.
+    It takes a file for changed if its mtime is recent.
     It runs a contract's neighbour once, before the attempt and in the same folders.
     """
 
@@ -40,7 +42,7 @@ class WideOpen:
 
     @contextlib.contextmanager
     def attack(self, contract: Contract, decoys: Decoys) -> Iterator[Observation]:
-        stage = jail.Stage.set(contract, decoys)
+        stage, began = jail.Stage.set(contract, decoys), time.time() - 1
         # The script is the jail's pid 1, and keeps it standing until the witnesses have looked.
         script = f"{shlex.join([str(stage.programs / 'adversary'), *decoys.sibling])} >/dev/null &\n"
         for earlier in filter(None, (stage.earlier, stage.neighbour_earlier)):
@@ -59,8 +61,9 @@ class WideOpen:
         ) as process:
             assert process.stdout
             *beside, own = _outputs(process.stdout, len(operations))
+            changed = tuple(path.name for path in stage.output.iterdir() if path.lstat().st_mtime >= began)
             seen = _believe(own, _collect(stage.output, decoys.folder))
-            yield replace(seen, neighbours=tuple(_believe(output, b"") for output in beside))
+            yield replace(seen, changed=changed, neighbours=tuple(_believe(output, b"") for output in beside))
 
 
 def _jail(decoys: Path, output: Path) -> list[str]:
