@@ -8,8 +8,16 @@ const linux = sys.linux;
 const Report = protocol.Report;
 
 pub fn read(folder: i32, request: protocol.Read, sink: i32) !Report {
-    const fd = sys.openBeneath(folder, request.path, .{ .NONBLOCK = true }, 0) catch
-        return .failure(if (sys.errno == .NOENT or sys.errno == .NOTDIR) .artifact_not_found else .artifact_failed);
+    return send(sys.openBeneath(folder, request.path, .{ .NONBLOCK = true }, 0) catch return notOpened(), request, sink);
+}
+
+/// The report for a path that the last system call could not use.
+pub fn notOpened() Report {
+    return .failure(if (sys.errno == .NOENT or sys.errno == .NOTDIR) .artifact_not_found else .artifact_failed);
+}
+
+/// Copies the requested part of `fd` to `sink`, and closes `fd`.
+pub fn send(fd: i32, request: protocol.Read, sink: i32) !Report {
     defer sys.close(fd);
     var stat: linux.Stat = undefined;
     _ = try sys.check(linux.fstat(fd, &stat));
@@ -34,6 +42,11 @@ pub fn read(folder: i32, request: protocol.Read, sink: i32) !Report {
 pub fn write(arena: std.mem.Allocator, folder: i32, request: protocol.Write, source: i32) !Report {
     const fd = create(arena, folder, request.path) catch return .failure(.artifact_failed);
     defer sys.close(fd);
+    return receive(fd, source);
+}
+
+/// Copies all of `source` to `fd`.
+pub fn receive(fd: i32, source: i32) !Report {
     var size: u64 = 0;
     var buffer: [1 << 16]u8 = undefined;
     while (true) {

@@ -4,6 +4,7 @@
 const std = @import("std");
 const artifacts = @import("artifacts.zig");
 const exec = @import("exec.zig");
+const lasting = @import("folder.zig");
 const protocol = @import("protocol.zig");
 const sys = @import("sys.zig");
 const linux = sys.linux;
@@ -36,6 +37,10 @@ fn serve() !void {
         .artifact_read => |request| try artifacts.read(try folder("/workspace/input"), request, 1),
         .artifact_list => try artifacts.count(arena, try folder("/workspace/input")),
         .artifact_write => |request| try artifacts.write(arena, try folder("/workspace/output"), request, 0),
+        .folder_read => |request| try lasting.read(try folder("/workspace/run"), request, 1),
+        .folder_write => |request| try lasting.write(arena, try folder("/workspace/run"), request, 0),
+        .folder_remove => |request| try lasting.remove(arena, try folder("/workspace/run"), request),
+        .folder_move => |request| try lasting.move(arena, try folder("/workspace/run"), request),
     };
     try sys.writeAll(control, try protocol.render(arena, report));
 }
@@ -45,5 +50,5 @@ fn folder(path: [*:0]const u8) sys.Error!i32 {
 }
 
 test {
-    _ = .{ artifacts, exec, protocol, sys, @import("landlock.zig") };
+    _ = .{ artifacts, exec, lasting, protocol, sys, @import("landlock.zig") };
 }

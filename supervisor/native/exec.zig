@@ -12,8 +12,10 @@ const Text = protocol.Text;
 const Failure = struct { reason: protocol.Reason, errno: linux.E };
 
 pub fn run(arena: std.mem.Allocator, request: protocol.Exec) !Report {
-    const program = try locate(arena, request.argv[0], request.search) orelse return .{ .reason = .executable_not_found };
-    if (!listed(program, request.allowlist)) return .{ .reason = .executable_not_allowed };
+    const program = try locate(arena, request.workspaceFile orelse request.argv[0], request.search) orelse
+        return .{ .reason = .executable_not_found };
+    const is_allowed = if (request.workspaceFile != null) leadsToAllowed(program, request.allowlist) else listed(program, request.allowlist);
+    if (!is_allowed) return .{ .reason = .executable_not_allowed };
     const argv = try terminated(arena, request.argv);
     const env = try terminated(arena, request.env);
     const pipe = try std.posix.pipe2(.{ .CLOEXEC = true });
@@ -50,6 +52,17 @@ fn executable(path: Text) bool {
 
 fn listed(program: Text, allowlist: []const Text) bool {
     for (allowlist) |allowed| if (std.mem.eql(u8, program, allowed)) return true;
+    return false;
+}
+
+/// A link in the workspace may lead to another file there, or to a listed program, as a virtualenv's `python` does.
+fn leadsToAllowed(program: Text, allowlist: []const Text) bool {
+    var buffers: [2][std.fs.max_path_bytes]u8 = undefined;
+    const real = std.posix.realpathZ(program, &buffers[0]) catch return false;
+    if (std.mem.startsWith(u8, real, "/workspace/")) return true;
+    for (allowlist) |allowed| {
+        if (std.mem.eql(u8, real, std.posix.realpathZ(allowed, &buffers[1]) catch continue)) return true;
+    }
     return false;
 }
 

@@ -13,6 +13,8 @@ pub const Exec = struct {
     search: []const Text,
     /// Absolute paths that may be launched. Empty allows nothing.
     allowlist: []const Text,
+    /// The file in the workspace that `argv[0]` stands for, if this operation may launch it.
+    workspaceFile: ?Text = null,
     /// Files and folders that the program may execute in turn.
     helpers: []const Text,
     rlimits: []const struct { resource: std.os.linux.rlimit_resource, value: u64 },
@@ -24,11 +26,25 @@ pub const Read = struct { path: Text, offset: u64, length: ?u64, maxLength: u64 
 /// The content arrives on stdin.
 pub const Write = struct { path: Text };
 
+/// The same for a file that may exist. Without `executable`, it keeps its mode.
+pub const Replace = struct { path: Text, executable: ?bool };
+
+pub const Move = struct { path: Text, to: Text };
+
 /// Counts the files in the input. The supervisor chose them, so it knows their names.
 pub const List = struct {};
 
 /// One key, which names the handler.
-pub const Request = union(enum) { exec_argv: Exec, artifact_read: Read, artifact_write: Write, artifact_list: List };
+pub const Request = union(enum) {
+    exec_argv: Exec,
+    artifact_read: Read,
+    artifact_write: Write,
+    artifact_list: List,
+    folder_read: Read,
+    folder_write: Replace,
+    folder_remove: Write,
+    folder_move: Move,
+};
 
 /// Each is one of the supervisor's reasons.
 pub const Reason = enum {
@@ -64,11 +80,12 @@ pub fn parse(arena: std.mem.Allocator, bytes: []const u8) !Request {
     switch (request) {
         .exec_argv => |exec| {
             if (exec.argv.len == 0) return error.EmptyArgv;
-            for ([_][]const Text{ exec.argv, exec.env, &.{exec.cwd}, exec.search, exec.allowlist, exec.helpers }) |list| {
+            for ([_][]const Text{ exec.argv, exec.env, &.{ exec.cwd, exec.workspaceFile orelse "" }, exec.search, exec.allowlist, exec.helpers }) |list| {
                 for (list) |text| try refuseNul(text);
             }
         },
         .artifact_list => {},
+        .folder_move => |move| for ([_]Text{ move.path, move.to }) |text| try refuseNul(text),
         inline else => |artifact| try refuseNul(artifact.path),
     }
     return request;

@@ -63,12 +63,24 @@ pub fn lowerLimit(resource: linux.rlimit_resource, value: u64) Error!void {
 
 /// Opens `path` without ever leaving `dir`, and without following any symbolic link.
 pub fn openBeneath(dir: i32, path: [*:0]const u8, flags: linux.O, mode: u64) Error!i32 {
-    const no_xdev = 0x01;
     const no_symlinks = 0x04;
+    return open2(dir, path, flags, mode, no_symlinks);
+}
+
+/// The same, but a relative link that stays within `dir` is followed.
+pub fn openWithin(dir: i32, path: [*:0]const u8, flags: linux.O, mode: u64) Error!i32 {
+    const no_magiclinks = 0x02;
+    // The kernel gives up on a `..` if anything on the host is renamed at that moment.
+    for (0..100) |_| return open2(dir, path, flags, mode, no_magiclinks) catch |err| if (errno == .AGAIN) continue else err;
+    return error.Syscall;
+}
+
+fn open2(dir: i32, path: [*:0]const u8, flags: linux.O, mode: u64, links: u64) Error!i32 {
+    const no_xdev = 0x01;
     const beneath = 0x08;
     var wanted = flags;
     wanted.CLOEXEC = true;
-    const how = [3]u64{ @as(u32, @bitCast(wanted)), mode, no_xdev | no_symlinks | beneath };
+    const how = [3]u64{ @as(u32, @bitCast(wanted)), mode, no_xdev | beneath | links };
     return checkFd(linux.syscall4(.openat2, arg(dir), @intFromPtr(path), @intFromPtr(&how), @sizeOf(@TypeOf(how))));
 }
 

@@ -3,13 +3,18 @@
 //!
 //!     workspace-helper measure|export FOLDER MAX_BYTES MAX_ENTRIES MAX_DEPTH
 //!     workspace-helper clear FOLDER
+//!     workspace-helper scan BOOT_ID FOLDER MAX_BYTES MAX_ENTRIES
+//!     workspace-helper list BOOT_ID PREFIX AFTER LIMIT
 //!
 //! `measure` and `export` write records to stdout: a kind (1 byte), the length of a path (2),
 //! a size (8), all little-endian, then the path, and then the content if the kind is a file.
 //! The walk stops at the first cap that it passes. `measure` writes the last record alone,
 //! changes nothing, and may run while the sandbox does.
+//!
+//! `scan` and `list` are for a lasting folder, and have its index as stdin: see folder_scan.zig.
 
 const std = @import("std");
+const folder_scan = @import("folder_scan.zig");
 const sys = @import("sys.zig");
 const tree = @import("tree.zig");
 const linux = sys.linux;
@@ -115,18 +120,26 @@ const Walk = struct {
     }
 };
 
-const synopsis = "usage: workspace-helper measure|export FOLDER MAX_BYTES MAX_ENTRIES MAX_DEPTH | clear FOLDER\n";
+const synopsis = "usage: workspace-helper measure|export FOLDER MAX_BYTES MAX_ENTRIES MAX_DEPTH | clear FOLDER | scan|list BOOT_ID ...\n";
 
 pub fn main() void {
     const argv = std.os.argv;
     if (argv.len < 3) sys.usage(synopsis);
-    const action = std.meta.stringToEnum(enum { measure, @"export", clear }, std.mem.span(argv[1])) orelse sys.usage(synopsis);
+    const action = std.meta.stringToEnum(enum { measure, @"export", clear, scan, list }, std.mem.span(argv[1])) orelse sys.usage(synopsis);
     const name = argv[2];
+    var arena = std.heap.ArenaAllocator.init(std.heap.page_allocator);
     if (action == .clear) {
-        var arena = std.heap.ArenaAllocator.init(std.heap.page_allocator);
         return tree.clear(arena.allocator(), linux.AT.FDCWD, name) catch sys.die(1, "workspace-helper: empty", std.mem.span(name));
     }
     if (argv.len != 6) sys.usage(synopsis);
+    if (action == .scan) {
+        var scan = folder_scan.Scan{ .arena = arena.allocator(), .max_bytes = number(u64, argv[4]), .max_entries = number(u64, argv[5]) };
+        return scan.run(linux.AT.FDCWD, argv[3], 0, bootId(argv[2]), 1) catch |err| sys.die(1, "workspace-helper: scan:", @errorName(err));
+    }
+    if (action == .list) {
+        return folder_scan.list(arena.allocator(), 0, bootId(argv[2]), std.mem.span(argv[3]), std.mem.span(argv[4]), number(u64, argv[5]), 1) catch |err|
+            sys.die(1, "workspace-helper: list:", @errorName(err));
+    }
     var walk = Walk{
         .out = 1,
         .exporting = action == .@"export",
@@ -135,6 +148,10 @@ pub fn main() void {
         .max_depth = number(u8, argv[5]),
     };
     walk.run(linux.AT.FDCWD, name) catch sys.die(1, "workspace-helper: walk", std.mem.span(name));
+}
+
+fn bootId(word: [*:0]const u8) [36]u8 {
+    return if (std.mem.len(word) == 36) word[0..36].* else sys.usage(synopsis);
 }
 
 fn number(comptime T: type, word: [*:0]const u8) T {
@@ -176,5 +193,5 @@ test "a link is named and never followed" {
 }
 
 test {
-    _ = tree;
+    _ = .{ tree, folder_scan };
 }
