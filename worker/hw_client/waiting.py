@@ -5,6 +5,7 @@ suspends a coroutine, so `finish` can run one to its end without an event loop, 
 """
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -27,6 +28,10 @@ class Blocking:
     """Waits by blocking the calling thread."""
 
     async def result(self, future: Future[T]) -> T:
+        # Ctrl-C can turn the future's own wait, which is a Condition's, into a RuntimeError. A plain lock is safe.
+        (is_done := threading.Lock()).acquire()
+        future.add_done_callback(lambda _: is_done.release())
+        is_done.acquire()
         return future.result()
 
     async def sleep(self, seconds: float) -> None:
