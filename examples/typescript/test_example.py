@@ -58,7 +58,15 @@ def variations(result):
 
 
 @pytest.mark.parametrize(
-    "name", ["accept-proxy", "accept-denied", "accept-cleanup-retried", "accept-v2-amended", "accept-v2-denied"]
+    "name",
+    [
+        "accept-proxy",
+        "accept-denied",
+        "accept-cleanup-retried",
+        "accept-v2-amended",
+        "accept-v2-denied",
+        "accept-v2-folder",
+    ],
 )
 def test_it_agrees_with_the_python_verifier_on_whatever_a_supervisor_might_sign(tmp_path, name):
     good, dispatch, policy = (

@@ -1,5 +1,6 @@
 """A test ADR and amendment, cosigned with throwaway keys. No API accepts them: its policy pins the shipped ones."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -57,6 +58,12 @@ def amendment_cosigned(folder: Path) -> dict[str, str]:
 def needing_the_amendment(manifest: bytes) -> bytes:
     """The same manifest, opted in."""
     return b"requireAmendment = true\n" + manifest
+
+
+def not_needing_the_amendment(development_manifest: bytes) -> bytes:
+    """The same manifest, without lasting folders and the toolbox's two keys that opt in."""
+    opts_in = rb"# A working folder that lasts.*(?=# Everyday tools)|# Production takes these.*?\n]\n"
+    return re.sub(opts_in, b"", development_manifest, flags=re.DOTALL)
 
 
 def _write_cosign(path: Path, document_hash: str, namespace: str) -> None:

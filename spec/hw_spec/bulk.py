@@ -56,10 +56,10 @@ def _layout(model: type[WireModel]) -> tuple[frozenset[str], list[tuple[str, Any
     """The wire names of the model's fields, and a `(name, inner type, is a list)` for each list or model among them."""
     nested = []
     for field in model.model_fields.values():
-        if typing.get_origin(field.annotation) is list:
-            nested.append((str(field.alias), typing.get_args(field.annotation)[0], True))
+        kinds = (field.annotation, *typing.get_args(field.annotation))
+        if lists := [kind for kind in kinds if typing.get_origin(kind) is list]:
+            nested.append((str(field.alias), typing.get_args(lists[0])[0], True))
         else:
-            kinds = (field.annotation, *typing.get_args(field.annotation))
             nested += [(str(field.alias), kind, False) for kind in kinds if _is_model(kind)]
     return frozenset(str(field.alias) for field in model.model_fields.values()), nested
 

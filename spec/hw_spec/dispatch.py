@@ -2,17 +2,19 @@
 
 import base64
 import binascii
+import posixpath
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from hw_spec.browser import BrowserAction
 from hw_spec.errors import refuse
 from hw_spec.hashing import Digest, canonical_digest
-from hw_spec.limits import MIB, TIB, LimitOverrides
-from hw_spec.names import PATH_MAX_BYTES, Argument, Id, Program, RelativePath, check_relative_path
+from hw_spec.limits import MIB, TIB, FolderLimitOverrides, LimitOverrides
+from hw_spec.names import PATH_MAX_BYTES, Argument, EnvName, Id, Program, RelativePath, check_relative_path
+from hw_spec.tree import FOLDER_PATH, TreeHash
 from hw_spec.versions import SchemaVersion
-from hw_spec.wire import WireModel, check_value_count, load_json
+from hw_spec.wire import ExtendedModel, WireModel, check_value_count, load_json
 
 Network = Literal["off", "proxy-only"]
 
@@ -22,12 +24,14 @@ ARTIFACT_READ_MAX_BYTES = 8 * MIB
 # The kernel's limit for one argument is 128 KiB with its NUL.
 _ARGUMENT_MAX_BYTES = 128 * 1024 - 1
 _ARGV_MAX_BYTES = MIB
+_ENV_MAX_NAMES, _ENV_VALUE_MAX_LENGTH = 64, 4096
 
 _NO_RAW_SHELL = 'there is no raw shell; send args.argv, such as ["python3", "-c", "print(42)"]'
 _NO_ENVIRONMENT = (
-    "no environment is passed through; send values in argv, on stdin or as files, "
-    "or have the operator add them to the runtime's env"
+    "no environment is passed through; send values in argv, on stdin or as files, or have the operator add them to "
+    "the runtime's env. From schemaVersion 2, args.env takes the names in the runtime's dispatchEnv"
 )
+_TIMEOUT = 'put it in limits, in milliseconds, as in limits={"timeoutMs": 60000}'
 _SHELL_AND_ENVIRONMENT = dict.fromkeys(("cmd", "command", "script", "shell"), _NO_RAW_SHELL) | dict.fromkeys(
     ("env", "environment", "envPassthrough"), _NO_ENVIRONMENT
 )
@@ -56,23 +60,46 @@ def _check_argv(argv: list[str]) -> list[str]:
 def _check_cwd(path: str) -> str:
     below = path.removeprefix("/workspace/").removesuffix("/")
     if below.partition("/")[0] not in ("input", "output", "logs", "tmp"):
-        raise ValueError("name /workspace/input, /output, /logs or /tmp, or a folder below one of them")
+        raise ValueError(
+            "name /workspace/input, /output, /logs or /tmp, or a folder below one of them. For a working folder "
+            "that lasts, open the run with persistent=True"
+        )
     return "/workspace/" + check_relative_path(below)
 
 
+def _check_folder_cwd(path: str) -> str:
+    whole = posixpath.normpath(posixpath.join(FOLDER_PATH, path))
+    if not f"{whole}/".startswith(tuple(f"/workspace/{top}/" for top in ("run", "output", "logs", "tmp"))):
+        raise ValueError(f"name a folder in {FOLDER_PATH}, such as 'project'")
+    return "/workspace/" + check_relative_path(whole.removeprefix("/workspace/"))
+
+
+def _check_path_or_top(path: str) -> str:
+    return path if path == "." else check_relative_path(path)
+
+
 Base64 = Annotated[str, AfterValidator(_check_base64)]
+_EnvValue = Annotated[Argument, Field(max_length=_ENV_VALUE_MAX_LENGTH)]
 
 
 def encode_base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-class ExecArgv(WireModel):
-    refused_names: ClassVar[dict[str, str]] = _SHELL_AND_ENVIRONMENT
+class ExecArgv(ExtendedModel):
+    refused_names: ClassVar[dict[str, str]] = _SHELL_AND_ENVIRONMENT | {"timeout": _TIMEOUT}
+    added_fields: ClassVar[tuple[str, ...]] = ("env",)
 
     argv: Annotated[list[Argument], Field(min_length=1, max_length=4096), AfterValidator(_check_argv)]
     stdin_base64: Base64 = ""
     cwd: Annotated[str, AfterValidator(_check_cwd)] = "/workspace/output"
+    #: Only in version 2, and only names in the runtime's `dispatchEnv`.
+    env: Annotated[dict[EnvName, _EnvValue], Field(max_length=_ENV_MAX_NAMES)] | None = None
+
+    @property
+    def program(self) -> str:
+        """What the allowlist is asked about."""
+        return self.argv[0]
 
 
 class ArtifactWrite(WireModel):
@@ -112,10 +139,63 @@ class RunClose(WireModel):
     """Deletes the run's files and kept results."""
 
 
+class FolderExecArgv(ExecArgv):
+    """`cwd` may be relative to /workspace/run. An argv[0] with a slash may be relative to `cwd`."""
+
+    cwd: Annotated[str, AfterValidator(_check_folder_cwd)] = FOLDER_PATH
+
+    @property
+    def program(self) -> str:
+        name = self.argv[0]
+        whole = posixpath.normpath(posixpath.join(self.cwd, name))
+        return whole if "/" in name and whole.startswith(f"{FOLDER_PATH}/") else name
+
+
+class FolderWrite(ArtifactWrite):
+    """Without `executable`, a file that is replaced keeps its mode."""
+
+    executable: bool | None = None
+
+
+class FolderUpload(ArtifactUpload):
+    """Without `executable`, a file that is replaced keeps its mode."""
+
+    executable: bool | None = None
+
+
+class FolderRemove(WireModel):
+    """Removes a file, a link, or a folder with all that is in it. The path `.` empties the lasting folder."""
+
+    path: Annotated[str, AfterValidator(_check_path_or_top)]
+
+
+class FolderMove(WireModel):
+    """Gives `path` the name `to`. A file or an empty folder of that name is replaced."""
+
+    path: RelativePath
+    to: RelativePath
+
+
+class FolderExport(WireModel):
+    """Makes a tar of what is in `path`, or in the whole folder. It is fetched like an `artifact_download`."""
+
+    path: RelativePath | None = None
+
+
+class FolderImport(WireModel):
+    """Unpacks a tar, which is the body of a request to the upload route, into `path` or at the top."""
+
+    path: RelativePath | None = None
+    size_bytes: int = Field(ge=0, le=TIB)
+    sha256: Digest
+    #: Whether everything else in the lasting folder is removed.
+    replace: bool = False
+
+
 ArtifactArgs = ArtifactWrite | ArtifactRead | ArtifactUpload | ArtifactDownload
 Args = ExecArgv | BrowserAction | ArtifactArgs | ArtifactList | RunClose
 
-#: Every handler that exists, with its arguments.
+#: Every handler of a run without a lasting folder, with its arguments.
 HANDLER_ARGS: dict[str, type[Args]] = {
     "artifact_download": ArtifactDownload,
     "artifact_list": ArtifactList,
@@ -126,6 +206,21 @@ HANDLER_ARGS: dict[str, type[Args]] = {
     "exec_argv": ExecArgv,
     "run_close": RunClose,
 }
+#: The same for a run with one.
+FOLDER_ARGS: dict[str, type[WireModel]] = {
+    **HANDLER_ARGS,
+    "artifact_upload": FolderUpload,
+    "artifact_write": FolderWrite,
+    "exec_argv": FolderExecArgv,
+    "folder_export": FolderExport,
+    "folder_import": FolderImport,
+    "folder_move": FolderMove,
+    "folder_remove": FolderRemove,
+}
+
+
+def args_model(handler: str, persistent: bool | None) -> type[WireModel] | None:
+    return FOLDER_ARGS.get(handler) if persistent else HANDLER_ARGS.get(handler)
 
 
 class OperationKey(NamedTuple):
@@ -149,15 +244,19 @@ class OperationIds(WireModel):
         return OperationKey(self.org_id, self.run_id, self.op_id)
 
 
-class Dispatch(OperationIds):
+class Dispatch(OperationIds, ExtendedModel):
     refused_names: ClassVar[dict[str, str]] = (
         _SHELL_AND_ENVIRONMENT
         | dict.fromkeys(("timeoutMs", "stdioMaxBytes"), "put it in limits")
+        | dict.fromkeys(("timeout", "timeoutSeconds"), _TIMEOUT)
         | LimitOverrides.refused_names
     )
+    added_fields: ClassVar[tuple[str, ...]] = ("persistent", "expect_tree_hash", "folder_limits")
 
     schema_version: SchemaVersion
     op: Id
+    #: Whether the run has a folder that lasts. Its first operation decides, and every other must say the same.
+    persistent: bool | None = None
     args: dict[str, Any]
     runtime: Id | None = None
     network: Network | None = None
@@ -166,14 +265,28 @@ class Dispatch(OperationIds):
     executable_allowlist: Annotated[list[Program], Field(max_length=256)] | None = None
     nonce: Annotated[str, Field(pattern=r"^[!-~]{1,256}$")] | None = None
     store_id: Id | None = None
+    #: On any other tree, the operation is denied as `tree_changed`.
+    expect_tree_hash: TreeHash | None = None
+    folder_limits: FolderLimitOverrides | None = None
 
     @field_validator("args")
     @classmethod
     def _args_fit_the_operation(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         # The arguments of an operation that an operator named are checked on admission.
-        if model := HANDLER_ARGS.get(info.data.get("op", "")):
+        if model := args_model(info.data.get("op", ""), info.data.get("persistent")):
+            if "env" in args and issubclass(model, ExecArgv) and info.data.get("schema_version") == 1:
+                raise refuse("env", _NO_ENVIRONMENT)
             model.from_wire(args)
         return args
+
+    @model_validator(mode="after")
+    def _folder_fields_fit(self) -> Self:
+        if self.persistent is not None and self.schema_version == 1:
+            raise refuse("persistent", "needs schemaVersion 2; send that, or leave schemaVersion to the client")
+        for name, value in (("expectTreeHash", self.expect_tree_hash), ("folderLimits", self.folder_limits)):
+            if value is not None and not self.persistent:
+                raise refuse(name, "is for a run with a lasting folder; add persistent, or leave it out")
+        return self
 
     @classmethod
     def with_hash(cls, data: bytes, source: str | None = None) -> tuple[Self, str]:

@@ -135,3 +135,20 @@ class AppliedLimits(_LimitValues):
     """The limits that were in force. Those that the kernel holds are read back from it."""
 
     io_max: list[DeviceIoRates]
+
+
+FolderEntries = Annotated[int, Field(ge=1, le=1_000_000)]
+
+
+class FolderLimitOverrides(WireModel):
+    """What a dispatch lets its lasting folder hold, where that is less than the manifest does."""
+
+    max_bytes: DiskBytes | None = None
+    max_entries: FolderEntries | None = None
+
+
+class FolderLimits(WireModel):
+    """What a lasting folder may hold. Each file, folder and link is an entry."""
+
+    max_bytes: DiskBytes
+    max_entries: FolderEntries

@@ -10,8 +10,9 @@ from hw_spec.dispatch import Network
 from hw_spec.egress import EgressPolicy
 from hw_spec.errors import refuse
 from hw_spec.hashing import digest
-from hw_spec.limits import MIB, TIB, DiskBytes, LimitOverrides, Limits
+from hw_spec.limits import MIB, TIB, DiskBytes, FolderLimits, LimitOverrides, Limits
 from hw_spec.names import AbsolutePath, Argument, Id, Program, is_shell
+from hw_spec.names import EnvName as EnvName
 from hw_spec.text import quoted, suggest
 from hw_spec.wire import ExtendedModel, Version1, WireModel
 
@@ -41,10 +42,9 @@ def _check_template(value: str) -> str:
     return value
 
 
-EnvName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+class Runtime(ExtendedModel):
+    added_fields: ClassVar[tuple[str, ...]] = ("workspace_programs", "dispatch_env")
 
-
-class Runtime(WireModel):
     binds: list[AbsolutePath] = Field(default_factory=list)
     optional_binds: list[AbsolutePath] = Field(default_factory=list)
     copies: list[Annotated[AbsolutePath, AfterValidator(_check_in_etc)]] = Field(default_factory=list)
@@ -55,6 +55,10 @@ class Runtime(WireModel):
     limits: LimitOverrides = Field(default_factory=LimitOverrides)
     #: Takes the place of the manifest's, whole.
     egress: EgressPolicy | None = None
+    #: Whether a file in a lasting folder may be launched. `helpers` alone never grants that.
+    workspace_programs: bool = False
+    #: The variables to which a dispatch may give values.
+    dispatch_env: list[EnvName] = Field(default_factory=list)
 
     def places(self, programs: list[str]) -> set[str]:
         """Every absolute path at which one of `programs` may be found: a bare name in each folder of `path`."""
@@ -85,8 +89,13 @@ class StorePolicy(WireModel):
     ttl_seconds: int = Field(default=86_400, ge=1, le=366 * 86_400)
 
 
+class FolderPolicy(FolderLimits):
+    #: The defaults of an operation on a lasting folder that launches no program, such as an upload or a removal.
+    limits: LimitOverrides = Field(default_factory=LimitOverrides)
+
+
 class Manifest(ExtendedModel):
-    added_fields: ClassVar[tuple[str, ...]] = ("require_amendment",)
+    added_fields: ClassVar[tuple[str, ...]] = ("require_amendment", "folder")
 
     manifest_version: Version1
     default_runtime: Id
@@ -98,11 +107,14 @@ class Manifest(ExtendedModel):
     operations: dict[Id, OperationEntry]
     runtimes: dict[Id, Runtime]
     require_amendment: bool = False
+    #: Without it, no run gets a lasting folder.
+    folder: FolderPolicy | None = None
 
     @property
     def needs_amendment(self) -> bool:
         """Whether production may run this manifest only once the amendment to ADR-022 is cosigned."""
-        return self.require_amendment
+        in_a_runtime = any(runtime.workspace_programs or runtime.dispatch_env for runtime in self.runtimes.values())
+        return self.require_amendment or self.folder is not None or in_a_runtime
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -113,17 +125,23 @@ class Manifest(ExtendedModel):
         defaults = {"limits": self.limits} | {
             f"runtimes.{name}.limits": self.limits.overridden(runtime.limits) for name, runtime in self.runtimes.items()
         }
+        if self.folder:
+            defaults["folder.limits"] = self.limits.overridden(self.folder.limits)
         for field, limits in defaults.items():
             for name, ceiling in limits.above(self.ceilings).items():
                 raise refuse(f"{field}.{name}", f"is above its ceiling of {ceiling}; lower it or raise that")
         return self
 
 
-class Overlay(WireModel):
+class Overlay(ExtendedModel):
     """Adds runtimes to a manifest, for the battery. Production refuses one."""
+
+    added_fields: ClassVar[tuple[str, ...]] = ("folder",)
 
     overlay_version: Version1
     runtimes: dict[Id, Runtime]
+    #: For a manifest that offers no lasting folder itself.
+    folder: FolderPolicy | None = None
 
 
 @dataclass(frozen=True)
@@ -134,15 +152,25 @@ class LoadedManifest:
     source: str
     hash: str
     overlay_hash: str | None = None
+    #: The manifest as its file has it, if an overlay has been added.
+    without_overlay: Manifest | None = None
+
+    @property
+    def needs_amendment(self) -> bool:
+        """An overlay does not count, because production would run without it."""
+        return (self.without_overlay or self.manifest).needs_amendment
 
     @classmethod
     def parse(cls, data: bytes, source: str) -> Self:
         return cls(Manifest.from_toml(data, source), source, digest(data))
 
     def with_overlay(self, data: bytes, source: str) -> "LoadedManifest":
-        added = Overlay.from_toml(data, source).runtimes
-        for name in added.keys() & self.manifest.runtimes.keys():
+        overlay = Overlay.from_toml(data, source)
+        for name in overlay.runtimes.keys() & self.manifest.runtimes.keys():
             raise refuse(f"runtimes.{name}", "the manifest has this runtime; choose another name", source)
-        merged = self.manifest.model_copy(update={"runtimes": self.manifest.runtimes | added})
-        checked = Manifest.from_wire(merged.to_wire(), source)
-        return LoadedManifest(checked, f"{self.source} with {source}", self.hash, digest(data))
+        added = {
+            "runtimes": self.manifest.runtimes | overlay.runtimes,
+            "folder": self.manifest.folder or overlay.folder,
+        }
+        checked = Manifest.from_wire(self.manifest.model_copy(update=added).to_wire(), source)
+        return LoadedManifest(checked, f"{self.source} with {source}", self.hash, digest(data), self.manifest)

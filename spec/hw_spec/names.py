@@ -56,6 +56,7 @@ AbsolutePath = Annotated[str, AfterValidator(_check_absolute_path)]
 Program = Annotated[str, AfterValidator(_check_program)]
 #: A length bound also makes pydantic refuse lone surrogates, which have no UTF-8 form.
 Argument = Annotated[str, Field(max_length=1 << 20), AfterValidator(_check_argument)]
+EnvName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 #: A shell can be a runtime's helper, never one of its programs.
 SHELLS = frozenset(

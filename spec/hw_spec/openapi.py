@@ -39,7 +39,7 @@ _DISPATCH = {
     "name": service.DISPATCH_HEADER,
     "in": "header",
     "required": True,
-    "description": "An `artifact_upload` dispatch, as base64 of its JSON.",
+    "description": "An `artifact_upload` or `folder_import` dispatch, as base64 of its JSON.",
     "schema": {"type": "string", "contentEncoding": "base64", "contentMediaType": "application/json"},
 }
 _EVENTS = (
@@ -81,7 +81,7 @@ def document(ref: Callable[[type[WireModel]], Json], schema_files: list[str]) ->
         service.UPLOAD_ROUTE: _post("upload", "Stream a file into a run", _BYTES, signed, result, _DISPATCH),
         service.DOWNLOAD_ROUTE: _post(
             "download",
-            "Stream the file of an `artifact_download` that has been dispatched",
+            "Stream the content of an `artifact_download` or a `folder_export` that has been dispatched",
             dispatch,
             "The content. Compare its hash with the signed result's.",
             _BYTES,

@@ -73,6 +73,13 @@ class Reason(StrEnum):
     RUN_STORE_DAMAGED = "run_store_damaged", "denied", "run_store_lost"
     INPUT_DAMAGED = "input_damaged", "error", "artifact_failed"
     HOST_OUT_OF_MEMORY = "host_out_of_memory", "error", "sandbox_died"
+    ENV_NOT_ALLOWED = "env_not_allowed", "denied", "invalid_args"
+    TREE_CHANGED = "tree_changed", "denied", "invalid_args"
+    FOLDER_FULL = "folder_full", "error", "run_store_full"
+    FOLDER_FILE_TOO_LARGE = "folder_file_too_large", "error", "run_store_full"
+    FOLDER_TOO_DEEP = "folder_too_deep", "error", "run_store_full"
+    FOLDER_UNREADABLE = "folder_unreadable", "error", "run_store_full"
+    ARCHIVE_REFUSED = "archive_refused", "error", "artifact_failed"
 
 
 #: Each reason that version 1 lacks, with the one that a version 1 result gives instead.

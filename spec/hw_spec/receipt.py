@@ -21,6 +21,8 @@ SEALED = (
     "stdout",
     "stdoutBase64",
 )
+#: The same, of the fields that only version 2 has.
+NEW_SEALED = ("changes", "treeHashAfter", "treeHashBefore")
 
 
 def seal(name: str, value: Any, nonce: str | None) -> str:
@@ -45,7 +47,7 @@ def statement(
     they may be any objects that it understands.
     """
     signed = {name: value for name, value in result.items() if name != "receipt"}
-    for name in SEALED:
+    for name in (*SEALED, *NEW_SEALED):
         if signed.get(name) is not None:
             signed[name] = seal(name, signed[name], nonce)
     if retry := signed["cleanupRetry"]:

@@ -11,8 +11,9 @@ from hw_spec.dispatch import Network, OperationIds
 from hw_spec.dsse import Envelope
 from hw_spec.egress import EgressReport, ProxyEvidence
 from hw_spec.hashing import Digest
-from hw_spec.limits import AppliedLimits
+from hw_spec.limits import AppliedLimits, FolderLimits
 from hw_spec.reasons import Reason, Status
+from hw_spec.tree import Change, TreeHash
 from hw_spec.versions import VERSION_1_FIELDS, SchemaVersion, in_version
 from hw_spec.wire import WireModel
 
@@ -73,7 +74,7 @@ class Output(WireModel):
 
 class SkippedOutput(WireModel):
     path: str
-    reason: Literal["symlink", "special_file", "bad_name", "name_conflict"]
+    reason: Literal["symlink", "special_file", "bad_name", "name_conflict", "not_lasting"]
 
 
 class Result(OperationIds):
@@ -132,6 +133,14 @@ class Result(OperationIds):
     # Only in version 2. Each has a default, which is its value in a version 1 result.
     #: The amendment whose cosign opened production. Null in the other modes, and if the manifest does not need it.
     amendment_hash: Digest | None = None
+    #: The lasting folder as the operation found it, and as it left it. Each is null if it was not looked at.
+    tree_hash_before: TreeHash | None = None
+    tree_hash_after: TreeHash | None = None
+    #: The first differences between the two, and how many more there are. Null unless both are true hashes.
+    changes: list[Change] | None = None
+    changes_omitted: int | None = None
+    #: What the folder could hold during an operation that was free to add to it.
+    folder_limits: FolderLimits | None = None
 
     receipt: Envelope
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hw_spec.dispatch import Dispatch
 from hw_spec.dsse import decode_base64
-from hw_spec.limits import IoRates, LimitOverrides, magnitude
+from hw_spec.limits import FolderLimits, IoRates, LimitOverrides, magnitude
 from hw_spec.policy import Pins, Policy
 from hw_spec.reasons import Reason
 from hw_spec.result import BACKENDS, NEW_FIELDS
@@ -20,6 +20,10 @@ Location = tuple[str | int, ...]
 BEFORE_LAUNCH = (
     *(reason for reason in Reason if reason.status == "denied"),
     Reason.CANCELLED,
+    Reason.FOLDER_FILE_TOO_LARGE,
+    Reason.FOLDER_FULL,
+    Reason.FOLDER_TOO_DEEP,
+    Reason.FOLDER_UNREADABLE,
     Reason.HOST_DISK_FULL,
     Reason.HOST_OUT_OF_MEMORY,
     Reason.INTERNAL_ERROR,
@@ -45,6 +49,7 @@ _WITHOUT_A_PROGRAM: dict[str, object] = {
     "skippedOutputs": [],
 }
 _RELEASED = ("processTreeReaped", "cgroupRemoved", "workspaceTornDown", "quotaReleased")
+_OF_A_FOLDER = ("treeHashBefore", "treeHashAfter", "changes", "changesOmitted", "folderLimits")
 _PROXY_POOL = IPv4Network("169.254.128.0/17")
 
 
@@ -266,6 +271,36 @@ def _overlay(e: Evidence, overlay: str | None) -> object:
     return overlay and e.policy.mode == "production" and "must be null in production"
 
 
+def _only_on_a_folder(e: Evidence, value: object) -> object:
+    return value is not None and not e.dispatch.persistent and "must be null, because the dispatch is not persistent"
+
+
+def _skipped(e: Evidence, skipped: list[Any]) -> object:
+    reasons = (e.read("skippedOutputs", n, "reason") for n in range(len(skipped)))
+    return not e.dispatch.persistent and "not_lasting" in reasons and "has not_lasting, but the run has no such folder"
+
+
+def _works_on_folder(e: Evidence) -> bool:
+    """The closing of a run looks at none of its files. It alone answers with a `fileCount`."""
+    return bool(e.dispatch.persistent) and e.launched and "fileCount" not in (e.read("payload") or {})
+
+
+def _tree_before(e: Evidence, tree: str | None) -> object:
+    if tree is None:
+        return e.ok and _works_on_folder(e) and "is null, so nothing says what this success ran on"
+    expected = e.dispatch.expect_tree_hash
+    return e.launched and expected and _differs(tree, expected, "the dispatch's expectTreeHash")
+
+
+def _tree_after(e: Evidence, tree: str | None) -> object:
+    return tree is None and e.ok and _works_on_folder(e) and "is null, so nothing says what this success left"
+
+
+def _changes(e: Evidence, changes: list[Any] | None) -> object:
+    is_same = e.read("treeHashBefore") == e.read("treeHashAfter")
+    return changes is not None and is_same == bool(changes) and "must be empty if and only if the tree is the same"
+
+
 def _limit_rules(code: str, bounds: str, whose: str) -> Iterator[Rule]:
     for name, field in LimitOverrides.model_fields.items():
         yield _rule(code, f"limits.{field.alias}", partial(_within, attrgetter(bounds), whose, name))
@@ -300,6 +335,19 @@ RULES = (
     _rule("host_uid_root", "hostUid", lambda _, uid: uid is not None and uid < 1 and "must be an unprivileged uid"),
     *_limit_rules("limit_looser", "dispatch.limits", "the dispatch's"),
     *_limit_rules("limit_above_policy", "policy.ceilings", "the policy's ceiling"),
+    *(_rule("tree_inconsistent", name, _only_on_a_folder) for name in _OF_A_FOLDER),
+    _rule("tree_inconsistent", "skippedOutputs", _skipped),
+    _rule("tree_mismatch", "treeHashBefore", _tree_before),
+    _rule("tree_inconsistent", "treeHashAfter", _tree_after),
+    _rule("tree_inconsistent", "changes", _changes),
+    *(
+        _rule(
+            "limit_looser",
+            f"folderLimits.{field.alias}",
+            partial(_within, attrgetter("dispatch.folder_limits"), "the dispatch's", name),
+        )
+        for name, field in FolderLimits.model_fields.items()
+    ),
     _rule("network_mismatch", "requestedNetwork", _requested_network),
     _rule("network_mismatch", "effectiveNetwork", _effective_network),
     _rule("network_not_allowed", "effectiveNetwork", _allowed_network),

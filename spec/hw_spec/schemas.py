@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from pydantic_core import core_schema
 
 from hw_spec import openapi
 from hw_spec.browser import STEPS
-from hw_spec.dispatch import HANDLER_ARGS, Dispatch, OperationIds
+from hw_spec.dispatch import FOLDER_ARGS, HANDLER_ARGS, Dispatch, OperationIds
 from hw_spec.dsse import Envelope
 from hw_spec.egress import NEW_EGRESS_REASONS
 from hw_spec.fixtures import Expectation
@@ -55,10 +56,13 @@ _VALIDATORS: dict[str, JsonSchemaValue] = {
         "description": "QUOTA PERIOD in microseconds. The quota is from 0.01 to 1024 times the period.",
     },
     "_check_cwd": {"pattern": f"^(/workspace/)?(input|output|logs|tmp)(/{_NAME})*/?$", "description": _BYTES},
+    "_check_folder_cwd": {"description": "A folder in /workspace/run. A relative one starts there."},
     "_check_id": {"pattern": r"^[A-Za-z0-9](\.?[A-Za-z0-9_-])*\.?$", "maxLength": 128},
+    "_check_path_or_top": {"pattern": rf"^(\.|{_PATH})$", "maxLength": PATH_MAX_BYTES, "description": _BYTES},
     "_check_program": {"pattern": f"^({_NAME}|/|/{_PATH})$", "description": _BYTES},
     "_check_public_key": {"pattern": "^ed25519:[A-Za-z0-9+/]{42}[AEIMQUYcgkosw048]=$"},
     "_check_url": {"pattern": "^[Hh][Tt][Tt][Pp][Ss]?://"},
+    "_folder_fields_fit": {},
     "_verdict_fits": {},
     "_with_defaults": {},
     "check_relative_path": {"pattern": f"^{_PATH}$", "maxLength": PATH_MAX_BYTES, "description": _BYTES},
@@ -72,6 +76,11 @@ class _Generator(GenerateJsonSchema):
         name = getattr(schema["function"]["function"], "__name__", None)
         return super().function_after_schema(schema) | (_VALIDATORS[name] if name else {})
 
+    def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
+        """A key that does not match its pattern is refused."""
+        found = super().dict_schema(schema)
+        return found | {"additionalProperties": False} if "patternProperties" in found else found
+
     def field_is_required(self, field: Any, total: bool) -> bool:
         return self.mode == "serialization" or super().field_is_required(field, total)
 
@@ -84,21 +93,34 @@ def _ref(model: type[WireModel]) -> JsonSchemaValue:
 
 
 def _definitions() -> dict[str, JsonSchemaValue]:
-    written = (*_WRITTEN.values(), *HANDLER_ARGS.values(), *STEPS.values())
+    written = (*_WRITTEN.values(), *HANDLER_ARGS.values(), *FOLDER_ARGS.values(), *STEPS.values())
     models: list[tuple[type[WireModel], JsonSchemaMode]] = [(model, "validation") for model in written]
     models += [(model, "serialization") for model in _ANSWERED.values()]
     found: dict[str, JsonSchemaValue] = models_json_schema(models, schema_generator=_Generator)[1]["$defs"]
 
     # The models choose these by a table, after they have read `op` or `type`.
-    found["Dispatch"]["oneOf"] = [
-        *({"title": op, "properties": {"op": {"const": op}, "args": _ref(m)}} for op, m in HANDLER_ARGS.items()),
-        {"title": "an operation that the operator named", "properties": {"op": {"not": {"enum": [*HANDLER_ARGS]}}}},
-    ]
+    null = {"type": "null"}
+    found["Dispatch"] |= {
+        "if": {"properties": {"persistent": {"const": True}}, "required": ["persistent"]},
+        "then": {"oneOf": _by_operation(FOLDER_ARGS)},
+        "else": {"oneOf": _by_operation(HANDLER_ARGS), "properties": {"expectTreeHash": null, "folderLimits": null}},
+        "anyOf": [
+            {"properties": {"schemaVersion": {"not": {"const": 1}}}},
+            {"properties": {"persistent": null, "args": {"properties": {"env": False}}}},
+        ],
+    }
     found["BrowserAction"]["properties"]["steps"]["items"] = {"oneOf": [_ref(step) for step in STEPS.values()]}
     for kind, step in STEPS.items():
         found[step.__name__]["properties"]["type"] = {"const": kind}
     found["Result"] |= _by_version(found["Result"]["required"])
     return found
+
+
+def _by_operation(table: Mapping[str, type[WireModel]]) -> list[JsonSchemaValue]:
+    return [
+        *({"title": op, "properties": {"op": {"const": op}, "args": _ref(model)}} for op, model in table.items()),
+        {"title": "an operation that the operator named", "properties": {"op": {"not": {"enum": [*table]}}}},
+    ]
 
 
 def _by_version(fields: list[str]) -> JsonSchemaValue:

@@ -82,9 +82,21 @@ def test_a_configuration_that_names_no_mode_gets_production():
 
 
 def test_only_a_manifest_that_opts_in_needs_the_amendment():
-    for mode in ("development", "qualification", "production"):
+    for mode in ("qualification", "production"):
         manifest = LoadedManifest.parse(shipped(mode), "").manifest
         assert (manifest.needs_amendment, "requireAmendment" in manifest.to_wire()) == (False, False)
     opted_in = LoadedManifest.parse(trial_adr.needing_the_amendment(MANIFEST), "m.toml")
     assert opted_in.manifest.needs_amendment
-    assert opted_in.with_overlay(OVERLAY, "o.toml").manifest.needs_amendment
+    assert opted_in.with_overlay(OVERLAY, "o.toml").needs_amendment
+
+
+@pytest.mark.parametrize(
+    "added",
+    ["workspacePrograms = true", 'dispatchEnv = ["CI"]', "[folder]\nmaxBytes = 4096\nmaxEntries = 1"],
+)
+def test_each_new_ability_needs_the_amendment_but_not_in_an_overlay(added):
+    runtime = b'[runtimes.added]\nprograms = ["true"]\n'
+    plain = LoadedManifest.parse(trial_adr.not_needing_the_amendment(shipped("development")), "")
+    assert not LoadedManifest.parse(shipped("production") + runtime, "").needs_amendment
+    assert LoadedManifest.parse(shipped("production") + runtime + added.encode(), "").needs_amendment
+    assert not plain.with_overlay(b"overlayVersion = 1\n" + runtime + added.encode(), "").needs_amendment

@@ -8,6 +8,7 @@ from typing import get_args
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic.alias_generators import to_camel
 
 from hw_probes.fixtures.derive import as_version_2, edited, signed
 from hw_spec import egress, receipt, schemas
@@ -170,8 +171,9 @@ def test_a_result_is_written_again_as_it_was_read(name):
 
 
 def test_a_version_1_result_that_a_program_builds_is_written_as_version_1():
-    fields = dict(Result.from_wire(case("accept-denied")[0]))
-    del fields["amendment_hash"]
+    fields = {
+        name: value for name, value in Result.from_wire(case("accept-denied")[0]) if to_camel(name) not in NEW_FIELDS
+    }
     for reason in Reason:
         result = Result(**fields | {"status": reason.status, "reason": reason})
         for wire in (result.to_wire(), json.loads(result.to_json())):

@@ -5,8 +5,8 @@ import { isObject, type Json } from "./shape";
 
 const PAYLOAD_TYPE = "application/vnd.humanwork.sandbox-receipt.v1+json";
 const SEALED = [
-  "egress", "inputHash", "message", "outputs", "payload", "skippedOutputs",
-  "stderr", "stderrBase64", "stdout", "stdoutBase64",
+  "changes", "egress", "inputHash", "message", "outputs", "payload", "skippedOutputs",
+  "stderr", "stderrBase64", "stdout", "stdoutBase64", "treeHashAfter", "treeHashBefore",
 ];
 
 /** RFC 8785 is JSON.stringify with sorted keys. */

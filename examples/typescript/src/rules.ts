@@ -14,15 +14,17 @@ const BACKENDS = {
 const DENIALS = [
   "host_not_ready", "unknown_operation", "handler_missing", "invalid_args", "unknown_runtime", "network_not_allowed",
   "proxy_only_unavailable", "limit_above_ceiling", "allowlist_widened", "executable_not_allowed", "run_store_lost",
-  "specialist_mismatch", "run_store_damaged",
+  "specialist_mismatch", "run_store_damaged", "env_not_allowed", "tree_changed",
 ];
 const BEFORE_LAUNCH = [
   ...DENIALS, "cancelled", "host_disk_full", "internal_error", "interrupted", "landlock_failed", "launch_failed",
   "result_expired", "run_store_full", "sandbox_died", "seccomp_failed", "host_out_of_memory",
+  "folder_file_too_large", "folder_full", "folder_too_deep", "folder_unreadable",
 ];
 const SEEN_AT_THE_GATE = ["sandboxProfileHash", "seccompProfileHash", "effectiveNetwork", "hostUid", "limits"];
 const OBSERVED = [...SEEN_AT_THE_GATE, "bwrapVersion", "bwrapPath", "bwrapHash", "supervisorVersion"];
 const RELEASED = ["processTreeReaped", "cgroupRemoved", "workspaceTornDown", "quotaReleased"];
+const OF_A_FOLDER = ["treeHashBefore", "treeHashAfter", "changes", "changesOmitted", "folderLimits"];
 const SILENCE = {
   exitCode: null, signal: null, stdout: "", stderr: "", stdoutBase64: null, stderrBase64: null, payload: null,
   outputs: [], skippedOutputs: [],
@@ -44,6 +46,8 @@ export function rules(result: Json, read: (field: string) => Json, dispatch: Dis
   const launched =
     ok || !BEFORE_LAUNCH.includes(result.reason) || SEEN_AT_THE_GATE.some((name) => result[name] != null);
   const proxied = () => read("effectiveNetwork") === "proxy-only";
+  // The closing of a run looks at none of its files. It alone answers with a `fileCount`.
+  const needsTree = () => ok && dispatch.persistent === true && !Object.hasOwn(read("payload") ?? {}, "fileCount");
   const each = (code: string, fields: string[], holds: (value: Json, field: string) => boolean) =>
     fields.map((field): Rule => [code, field, (value) => holds(value, field)]);
 
@@ -118,6 +122,16 @@ export function rules(result: Json, read: (field: string) => Json, dispatch: Dis
     ["host_uid_root", "hostUid", (uid) => uid === null || uid >= 1],
     ...within("limit_looser", dispatch.limits),
     ...within("limit_above_policy", policy.ceilings),
+    ...each("tree_inconsistent", OF_A_FOLDER, (value) => value === null || dispatch.persistent === true),
+    ["tree_inconsistent", "skippedOutputs", (skipped) =>
+      dispatch.persistent || skipped.every((_: Json, n: number) => read(`skippedOutputs.${n}.reason`) !== "not_lasting")],
+    ["tree_mismatch", "treeHashBefore", (tree) =>
+      tree === null ? !needsTree() : !launched || tree === (dispatch.expectTreeHash ?? tree)],
+    ["tree_inconsistent", "treeHashAfter", (tree) => tree !== null || !needsTree()],
+    ["tree_inconsistent", "changes", (changes) =>
+      (read("treeHashBefore") === read("treeHashAfter")) === (changes?.length === 0) || changes === null],
+    ...Object.entries(dispatch.folderLimits ?? {}).map(([name, bound]): Rule =>
+      ["limit_looser", `folderLimits.${name}`, (applied) => applied === null || applied <= (bound ?? Infinity)]),
     ["network_mismatch", "requestedNetwork", (network) => network === (dispatch.network ?? network)],
     ["network_mismatch", "effectiveNetwork", (network) => network === null || network === read("requestedNetwork")],
     ["network_not_allowed", "effectiveNetwork", (name) => name === null || (policy.networks?.includes(name) ?? true)],

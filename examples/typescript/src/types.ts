@@ -28,6 +28,10 @@ export interface Dispatch {
   limits?: Limits;
   nonce?: string;
   storeId?: string;
+  /** These three only in version 2. */
+  persistent?: boolean;
+  expectTreeHash?: string;
+  folderLimits?: { maxBytes?: number; maxEntries?: number };
 }
 
 export interface Policy {
@@ -56,6 +60,9 @@ export interface Result {
   payload: Record<string, unknown> | null;
   outputs: { path: string; sizeBytes: number; sha256: string }[];
   storeId: string | null;
-  /** Only in version 2. */
+  /** The rest only in version 2. */
   amendmentHash?: string | null;
+  treeHashBefore?: string | null;
+  treeHashAfter?: string | null;
+  changes?: { path: string; kind: "added" | "modified" | "deleted" }[] | null;
 }
