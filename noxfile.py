@@ -335,5 +335,5 @@ def _copy_tests(folder: Path) -> None:
     for pattern in ("*/tests", "probes/knockout", "docs", "supervisor/deploy", "evidence-fixtures"):
         for source in set(ROOT.glob(pattern)) - {ROOT / "compat/tests"}:  # those need the checkout
             shutil.copytree(source, folder / source.relative_to(ROOT), ignore=ignore)
-    for name in ("conftest.py", "pyproject.toml"):
+    for name in ("conftest.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, folder)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from baseline import service
-from hw_client import Client
+from hw_client import Client, WorkerError
 from hw_client.stack import DevelopmentStack
 
 HASH_ALL = """
@@ -118,3 +118,21 @@ def test_an_upgrade_a_rollback_and_a_second_upgrade(released, open_folder, endin
         client = stack.connect()
         assert [run.answers(client) for run in runs] == [{"ok"}] * len(runs)
         assert {each: service.send(stack.url, stack.token, each) for each in kept} == kept
+
+
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL"])
+def test_a_lasting_folder_is_lost_to_the_released_build_and_whole_after_it(released, open_folder, ending):
+    root = open_folder / "root"
+    with todays_stack(root, ending) as stack:
+        first = stack.connect().run("acme", "lasting", persistent=True).write("f0", "kept")
+
+    with released.up("--root", root) as worker:
+        client = Client.for_development(worker.url, worker.token)
+        assert Written("lasting").answers(client) == {"run_store_lost"}
+        assert Written("other").fill(client, 3).answers(client) == {"ok"}
+        with pytest.raises(WorkerError, match="schemaVersion 2"):
+            client.run("acme", persistent=True).exec(["true"])
+
+    with todays_stack(root, "SIGTERM") as stack:
+        run = stack.connect().run("acme", "lasting", persistent=True)
+        assert (run.read("f0"), run.tree_hash) == (b"kept", first.tree_hash_after)

@@ -144,7 +144,10 @@ def _controller(file: str, unlimited: Callable[[str], str]) -> Removal:
 
 
 def _quota(_: Path) -> None:
-    _patch(quotas, "_join_project", lambda *_: None)
+    """The limits are remembered here, and the kernel is neither told of them nor asked what is used."""
+    written: dict[int, quotas.Quota] = {}
+    _patch(quotas.Quotas, "write", lambda _, project, quota: written.update({project: quota}))
+    _patch(quotas.Quotas, "read", lambda _, project: written.get(project, quotas.Quota()))
 
 
 #: The baseline, in which no probe may notice anything.

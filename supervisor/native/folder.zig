@@ -46,6 +46,10 @@ fn install(arena: std.mem.Allocator, fd: i32, place: Place, executable: ?bool) !
 
 /// Whatever modes a program has left on it, or on the folder that holds it. A link is removed, not its target.
 pub fn remove(arena: std.mem.Allocator, top: i32, request: protocol.Write) !Report {
+    if (std.mem.eql(u8, request.path, ".")) {
+        tree.clear(arena, top, ".") catch return .failure(.artifact_failed);
+        return done;
+    }
     const place = Place.find(arena, top, request.path) catch return artifacts.notOpened();
     const found = place.stat() catch return artifacts.notOpened();
     var parent: linux.Stat = undefined;
@@ -66,6 +70,9 @@ pub fn move(arena: std.mem.Allocator, top: i32, request: protocol.Move) !Report 
     _ = from.stat() catch return artifacts.notOpened();
     const to = Place.make(arena, top, request.to) catch return .failure(.artifact_failed);
     _ = sys.check(linux.renameat(from.dir, from.name, to.dir, to.name)) catch return .failure(.artifact_failed);
+    // The kernel does nothing if the two are hard links to one file.
+    _ = from.stat() catch return done;
+    if (!try from.isSame(to)) _ = sys.check(linux.unlinkat(from.dir, from.name, 0)) catch return .failure(.artifact_failed);
     return done;
 }
 
@@ -88,6 +95,12 @@ const Place = struct {
             _ = sys.check(linux.mkdirat(parent.dir, parent.name, 0o755)) catch |err| if (sys.errno != .EXIST) return err;
         };
         return find(arena, top, path);
+    }
+
+    fn isSame(self: Place, other: Place) sys.Error!bool {
+        const ours = try (Place{ .dir = self.dir, .name = "." }).stat();
+        const theirs = try (Place{ .dir = other.dir, .name = "." }).stat();
+        return ours.ino == theirs.ino and std.mem.eql(u8, self.name, other.name);
     }
 
     fn stat(self: Place) sys.Error!linux.Stat {

@@ -63,6 +63,8 @@ pub const Scan = struct {
     listed_changes: u64 = 0,
     trusts_stamps: bool = false,
     started_ns: i64 = 0,
+    /// The latest ctime that this scan has itself given a file.
+    own_ctime_ns: i64 = 0,
     path: [max_path_bytes + 256]u8 = undefined,
 
     pub fn run(self: *Scan, parent: i32, name: [*:0]const u8, index_fd: i32, boot_id: index.BootId, out: i32) !void {
@@ -77,6 +79,7 @@ pub const Scan = struct {
         self.trusts_stamps = try stampsAreSound(top);
         self.started_ns = now(.REALTIME);
         try self.folder(top, 0, 0);
+        while (self.own_ctime_ns >= now(.REALTIME_COARSE)) nap();
 
         if (self.summary.fault == .none) {
             while (self.old.next()) |gone| try self.note(.deleted, gone.path);
@@ -173,7 +176,7 @@ pub const Scan = struct {
                 facts.digest = old.?.digest;
             } else {
                 if (!self.settle(child.stamp.ctime_ns)) facts.stamp.ctime_ns = 0;
-                facts.digest = try if (kind == .file) hashFile(dir, child) else hashLink(dir, child.name);
+                facts.digest = try if (kind == .file) self.hashFile(dir, child, &facts.stamp) else hashLink(dir, child.name);
             }
         }
         if (old) |was| {
@@ -181,6 +184,24 @@ pub const Scan = struct {
         } else try self.note(.added, path);
         try self.new.appendSlice(self.arena, std.mem.asBytes(&facts));
         try self.new.appendSlice(self.arena, path);
+    }
+
+    /// A file that its owner may not read is given that right for as long as opening it takes. That moves its
+    /// ctime, so `stamp` gets the new one, and `run` waits that out before any program can write again.
+    fn hashFile(self: *Scan, dir: i32, child: Child, stamp: *index.Stamp) !index.Digest {
+        const is_locked = child.mode & 0o400 == 0;
+        if (is_locked) _ = try sys.check(linux.fchmodat(dir, child.name, child.mode | 0o400, 0));
+        const opened = sys.openBeneath(dir, child.name, .{ .NONBLOCK = true, .NOATIME = true }, 0);
+        if (is_locked) _ = try sys.check(linux.fchmodat(dir, child.name, child.mode, 0));
+        const fd = try opened;
+        defer sys.close(fd);
+        if (is_locked) {
+            var stat: linux.Stat = undefined;
+            _ = try sys.check(linux.fstat(fd, &stat));
+            stamp.ctime_ns = if (stat.ctim.nsec == 0) 0 else stampOf(stat).ctime_ns;
+            self.own_ctime_ns = @max(self.own_ctime_ns, stamp.ctime_ns);
+        }
+        return hashContent(fd, child.stamp.size);
     }
 
     /// Moves through the old index as far as `path`, and returns what it had there.
@@ -211,7 +232,7 @@ pub const Scan = struct {
         if (ctime_ns > self.started_ns) return false;
         for (0..100) |_| {
             if (ctime_ns < now(.REALTIME_COARSE)) return true;
-            _ = linux.nanosleep(&.{ .sec = 0, .nsec = 200 * std.time.ns_per_us }, null);
+            nap();
         }
         return false;
     }
@@ -249,18 +270,15 @@ fn now(clock: linux.clockid_t) i64 {
     return time.sec * std.time.ns_per_s + time.nsec;
 }
 
+fn nap() void {
+    _ = linux.nanosleep(&.{ .sec = 0, .nsec = 200 * std.time.ns_per_us }, null);
+}
+
 var piece: [1 << 16]u8 = undefined;
 
-/// A file that its owner may not read is given that right for as long as opening it takes.
-fn hashFile(dir: i32, child: Child) !index.Digest {
-    const is_locked = child.mode & 0o400 == 0;
-    if (is_locked) _ = try sys.check(linux.fchmodat(dir, child.name, child.mode | 0o400, 0));
-    const opened = sys.openBeneath(dir, child.name, .{ .NONBLOCK = true, .NOATIME = true }, 0);
-    if (is_locked) _ = try sys.check(linux.fchmodat(dir, child.name, child.mode, 0));
-    const fd = try opened;
-    defer sys.close(fd);
+fn hashContent(fd: i32, size: u64) !index.Digest {
     var total = Sha256.init(.{});
-    var rest = child.stamp.size;
+    var rest = size;
     while (rest > 0) {
         const got = try sys.read(fd, piece[0..@min(piece.len, rest)]);
         if (got.len == 0) return error.FileShrank;

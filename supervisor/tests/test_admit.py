@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hw_spec.dispatch import HANDLER_ARGS, Dispatch
+from hw_spec.dispatch import FOLDER_ARGS, HANDLER_ARGS, Dispatch
 from hw_spec.manifest import LoadedManifest
 from hw_supervisor import manifests
 from hw_supervisor.operation.admit import judge
-from hw_supervisor.operation.kinds import KINDS
+from hw_supervisor.operation.kinds import FOLDER_KINDS, KINDS
 from hw_supervisor.policy.endings import Ending
 
 EXTRA = b"""
@@ -56,11 +56,13 @@ def test_denials(fields, reason, advice):
     assert (caught.value.reason, caught.value.reason.status) == (reason, "denied")
 
 
-@pytest.mark.parametrize("mode", ["development", "production"])
-def test_every_shipped_operation_has_a_handler(mode):
+@pytest.mark.parametrize(
+    ("mode", "models", "kinds"), [("development", FOLDER_ARGS, FOLDER_KINDS), ("production", HANDLER_ARGS, KINDS)]
+)
+def test_every_shipped_operation_has_a_handler(mode, models, kinds):
     operations = LoadedManifest.parse(manifests.shipped(mode), "").manifest.operations
-    assert {entry.handler for entry in operations.values()} == HANDLER_ARGS.keys()
-    assert {name: row.model for name, row in KINDS.items()} == HANDLER_ARGS
+    assert {entry.handler for entry in operations.values()} == models.keys()
+    assert {name: row.model for name, row in kinds.items()} == models
 
 
 def test_an_artifact_operation_may_execute_nothing():

@@ -10,6 +10,7 @@ from pydantic.alias_generators import to_camel
 from hw_probes import trial_adr
 from hw_spec import cosign
 from hw_spec.config import SupervisorConfig
+from hw_supervisor import manifests
 from hw_supervisor.daemon.supervisor import Supervisor
 from hw_supervisor.host import approval, binaries
 from hw_supervisor.policy.endings import Ending
@@ -41,8 +42,9 @@ def test_the_amendment_is_a_blocker_only_for_a_manifest_that_needs_it(
     own_stack, settings, open_folder, tmp_path, command, eventually
 ):
     places = settings | trial_adr.amendment_unsigned(tmp_path)
-    stack = own_stack(append="\n", **{to_camel(name): path for name, path in places.items()})
-    client, manifest = stack.connect(), open_folder / "manifest.toml"
+    (manifest := open_folder / "manifest.toml").write_bytes(manifests.shipped("production"))
+    stack = own_stack(manifest=str(manifest), **{to_camel(name): path for name, path in places.items()})
+    client = stack.connect()
 
     def doctor():
         checks = json.loads(command("hw-supervisor", "doctor", "--json", "--config", stack.config).stdout)["checks"]
@@ -85,5 +87,5 @@ def test_a_check_that_raises_blocks_the_host_and_hides_no_withdrawal(settings, o
             eventually(lambda: {"host_check_failed", cosign.BLOCKER} <= set(supervisor.health().blockers), seconds=20)
             assert not supervisor.health().ready
             with pytest.raises(Ending, match="host_check_failed: FileNotFoundError"):
-                supervisor.parts.readiness.require(supervisor.parts.current.catalog.manifest)
+                supervisor.parts.readiness.require(supervisor.parts.current.catalog.loaded)
         eventually(lambda: supervisor.health().ready)

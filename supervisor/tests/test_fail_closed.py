@@ -182,5 +182,6 @@ def test_apparmor_is_blamed_only_where_it_restricts_user_namespaces(tmp_path):
 
 
 def test_a_write_that_met_a_full_disk_says_so_even_if_there_is_room_again():
-    reasons = [ShellReport(reason="artifact_failed", errno=name).ending("f", False).reason for name in ("NOSPC", "IO")]
+    reports = [ShellReport(reason="artifact_failed", errno=name) for name in ("NOSPC", "IO")]
+    reasons = [report.ending("f", False, {}).reason for report in reports]
     assert reasons == ["host_disk_full", "artifact_failed"]

@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -25,14 +26,16 @@ from hw_supervisor.store import index_file, run_store
 from hw_supervisor.store.budget import Budget, RunKey
 from hw_supervisor.store.index import EMPTY_FOLDER, FEW_ENTRIES
 from hw_supervisor.store.index_file import IndexFile
+from hw_supervisor.store.outbox import Outbox
 from hw_supervisor.store.run_store import Shared
 from hw_supervisor.store.stores import Stores
 
 
-def stores_in(folder, **policy):
-    return Stores(
-        folder, Shared(lambda: StorePolicy(**policy), lambda *_: None, Budget(folder, None, 100), KeyedLocks())
-    )
+def stores_in(folder, budget=None, **policy):
+    budget = budget or Budget(folder, None, 100)
+    no_folders = SimpleNamespace(on_disk=list, remove=lambda _: None)
+    parts = budget, KeyedLocks(), no_folders, Outbox(folder, budget)
+    return Stores(folder, Shared(lambda: StorePolicy(**policy), lambda *_: None, *parts))
 
 
 def dispatch(run="r", org="o"):
@@ -211,7 +214,7 @@ def test_closed_runs_past_their_allowance_go_oldest_first_from_the_org_that_has_
         budget.close(run)
     assert (budget.used_bytes, budget.surplus_closed_runs()) == (0, runs[1:4])
 
-    stores = Stores(tmp_path, Shared(StorePolicy, lambda *_: None, budget, KeyedLocks()))
+    stores = stores_in(tmp_path, budget)
     for run in runs:
         tmp_path.joinpath(*run).mkdir(parents=True)
     stores.expire()

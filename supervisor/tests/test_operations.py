@@ -130,7 +130,8 @@ def test_a_program_starts_with_no_signal_ignored_or_blocked(run):
 
 
 def test_output_past_the_cap_is_drained_and_flagged(python):
-    result = python("import sys; print('é' * 500_000); sys.stderr.write('short')", limits={"stdioMaxBytes": 1001})
+    source = "import sys; print('é' * 500_000); sys.stderr.write('short')"
+    result = python(source, limits={"stdioMaxBytes": 1001}, schema_version=1)
     assert (result.status, result.stdout, result.stdout_truncated) == ("ok", "é" * 500, True)
     assert (result.stdout_base64, result.stderr, result.stderr_truncated) == (None, "short", False)
 

@@ -161,7 +161,7 @@ def test_an_old_one_is_replaced(open_folder, eventually, monkeypatch):
     with Supervisor(SupervisorConfig(mode="development", root=str(open_folder), pool_size=1)) as supervisor:
         eventually(lambda: supervisor.scheduler.pool.waiting)
         (first,) = (open_folder / "pool").iterdir()
-        monkeypatch.setattr("hw_supervisor.scheduling.pool._AGE_MAX_SECONDS", 0.5)
+        monkeypatch.setattr("hw_supervisor.scheduling.pool.AGE_MAX_SECONDS", 0.5)
         eventually(lambda: not first.exists(), seconds=30)
 
 

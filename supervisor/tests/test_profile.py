@@ -110,7 +110,7 @@ def test_the_profile_hash_follows_the_shape():
     usr = RuntimeRoot("a", (Bind("/usr", "/usr"),))
 
     def make(root, size):
-        return profile.build.__wrapped__(root, None, size)
+        return profile.build.__wrapped__(root, None, size, None)
 
     assert make(usr, 1 << 20) == make(usr, 1 << 20)
     assert len({make(usr, 1 << 20).hash, make(usr, 1 << 21).hash, make(RuntimeRoot(), 1 << 20).hash}) == 3
@@ -131,7 +131,7 @@ def test_the_profile_hash_covers_the_names_bytes_and_links_of_copies(open_folder
     ]
     for number, change in enumerate(changes):
         change()
-        hashes.append(profile.build(root, write_etc(open_folder / str(number), root), 1 << 20).hash)
+        hashes.append(profile.build(root, write_etc(open_folder / str(number), root), 1 << 20, None).hash)
     assert (len(set(hashes)), hashes[-1]) == (len(changes) - 1, hashes[-2])
 
 

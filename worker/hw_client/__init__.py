@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from hw_client.errors import IdsTaken as IdsTaken
     from hw_client.errors import LedgerError as LedgerError
     from hw_client.errors import OperationFailed as OperationFailed
+    from hw_client.errors import TreeUnconfirmed as TreeUnconfirmed
     from hw_client.errors import WorkerError as WorkerError
     from hw_client.ledger import Ledger as Ledger
     from hw_client.live import UnverifiedOutput as UnverifiedOutput
@@ -39,6 +40,7 @@ else:
         "Policy": "hw_spec.policy",
         "Result": "hw_spec.result",
         "Run": "hw_client.run",
+        "TreeUnconfirmed": "hw_client.errors",
         "UnverifiedOutput": "hw_client.live",
         "WorkerError": "hw_client.errors",
     }

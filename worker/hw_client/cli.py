@@ -42,6 +42,7 @@ def run(
     network: Literal["off", "proxy-only"] | None = None,
     inputs: Annotated[list[Path] | None, Parameter("--input", consume_multiple=False)] = None,
     output_dir: Path | None = None,
+    folder: Path | None = None,
     timeout_ms: int | None = None,
     manifest: Path | None = None,
     policy: Path | None = None,
@@ -57,8 +58,9 @@ def run(
         argv: The program and its arguments, after --.
         runtime: A runtime from the manifest.
         network: With proxy-only, the program can reach the hosts in the manifest's [egress].
-        inputs: A file to show, read-only, in /workspace/input. Repeat it for more.
+        inputs: A file or a folder to show, read-only, in /workspace/input. Repeat it for more.
         output_dir: Where to save what the program leaves in /workspace/output, its starting folder.
+        folder: Run the program in a copy of this folder, and bring its changes back.
         timeout_ms: How long the program may run.
         manifest: The manifest for the private stack.
         policy: The mode, keys and pins to demand. By default SANDBOX_POLICY, or else whatever the worker names.
@@ -70,20 +72,24 @@ def run(
         raise StackError("Name a program, as in: hw-sandbox run -- python3 -c 'print(6 * 7)'")
     url = os.environ.get("SANDBOX_WORKER_URL", "")
     policy = policy or settings.policy_file(os.environ)
+    if folder and (inputs or output_dir):
+        raise StackError("With --folder, the program has only that folder; leave out --input and --output-dir.")
     if url and manifest:
         raise StackError("--manifest is for a private stack; unset SANDBOX_WORKER_URL, or leave it out.")
     if policy and not url:
         raise StackError("No policy can trust a private stack's new key; set SANDBOX_WORKER_URL, or name no policy.")
     # A pool would only make the one operation wait for its siblings.
     with contextlib.nullcontext() if url else DevelopmentStack(settings=_settings(manifest, poolSize=0)) as stack:
-        from hw_client import terminal
+        from hw_client import job_files, terminal
         from hw_spec.verifier import EvidenceRejected
 
         if stack:
             terminal.say("SANDBOX_WORKER_URL is not set, so this uses a private stack in development mode, and its key")
             stack.connect().close()
         fields = {"runtime": runtime, "network": network, "limits": {"timeoutMs": timeout_ms}}
-        job = terminal.Job(argv, fields, inputs or [], output_dir, save_dispatch, as_json)
+        plain = job_files.InputsAndOutputs(inputs or [], output_dir, terminal.say, is_quiet=as_json)
+        files = job_files.LocalFolder(folder, terminal.say) if folder else plain
+        job = terminal.Job(argv, fields, files, save_dispatch, as_json)
         try:
             with terminal.connect(stack, policy, ledger or os.environ.get("SANDBOX_LEDGER") or None) as client:
                 return job.perform(client)

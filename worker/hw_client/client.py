@@ -10,17 +10,35 @@ class Client(BaseSyncClient):
     """The sync client. Threads may share it, and it survives a fork."""
 
     def run(
-        self, org_id: str, run_id: str | None = None, specialist_id: str | None = None, *, shared: bool = False
+        self,
+        org_id: str,
+        run_id: str | None = None,
+        specialist_id: str | None = None,
+        *,
+        shared: bool = False,
+        persistent: bool = False,
     ) -> Run:
-        """Returns a run, whose operations share their files. Nothing is sent until its first operation."""
-        return Run(self, org_id, run_id, specialist_id, shared=shared)
+        """Returns a run, whose operations share their files. Nothing is sent until its first operation.
+
+        With `persistent`, they share a working folder that lasts.
+        """
+        return Run(self, org_id, run_id, specialist_id, shared=shared, persistent=persistent)
 
 
 class AsyncClient(BaseAsyncClient):
     """The client for asyncio. Cancelling a task cancels its operation."""
 
     def run(
-        self, org_id: str, run_id: str | None = None, specialist_id: str | None = None, *, shared: bool = False
+        self,
+        org_id: str,
+        run_id: str | None = None,
+        specialist_id: str | None = None,
+        *,
+        shared: bool = False,
+        persistent: bool = False,
     ) -> AsyncRun:
-        """Returns a run, whose operations share their files. Nothing is sent until its first operation."""
-        return AsyncRun(self, org_id, run_id, specialist_id, shared=shared)
+        """Returns a run, whose operations share their files. Nothing is sent until its first operation.
+
+        With `persistent`, they share a working folder that lasts.
+        """
+        return AsyncRun(self, org_id, run_id, specialist_id, shared=shared, persistent=persistent)

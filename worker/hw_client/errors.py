@@ -29,6 +29,12 @@ class FileUnconfirmed(WorkerError):
     """A file has changed, perhaps by an operation of this run whose result is missing. Its content is withheld."""
 
 
+class TreeUnconfirmed(WorkerError):
+    """An operation on a lasting folder has no result, so nobody knows what the folder holds. Nothing more is sent."""
+
+    may_have_run = False
+
+
 class OperationFailed(Exception):
     """An operation whose answer was needed did not end `ok`."""
 

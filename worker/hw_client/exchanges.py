@@ -13,6 +13,7 @@ from hw_client.files import BLOCK_BYTES, Source
 from hw_client.live import STREAMS, Events, Transcript, UnverifiedOutput
 from hw_client.sender import Attempts, Call, ErrorResponse, Reader, Sender
 from hw_client.transport import ConnectionFailed, Response, StreamedBody
+from hw_client.tree_tracker import TreeTracker
 from hw_client.waiting import Waiter
 from hw_spec.dispatch import Dispatch, encode_base64
 from hw_spec.hashing import digest
@@ -23,6 +24,8 @@ from hw_spec.verifier import EvidenceRejected, Violation
 
 #: AsyncClient awaits what it returns, if that can be awaited.
 OnOutput = Callable[[UnverifiedOutput], Awaitable[object] | object]
+#: Is given the bytes of a transfer that have been moved, and their total. It may be called on another thread.
+OnProgress = Callable[[int, int], object]
 
 #: Beyond the operation's own timeout, for the queue, its launch and its export.
 PATIENCE_SECONDS = 300
@@ -122,23 +125,35 @@ def exchange_for(on_output: OnOutput | None) -> Exchange:
 class UploadExchange(Exchange):
     """Sends a file's content as the request's body, and the dispatch in a header."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, on_progress: OnProgress | None = None) -> None:
+        self._source, self._on_progress = source, on_progress
+
+    def _block_at(self, offset: int) -> bytes:
+        block = self._source.block_at(offset)
+        if self._on_progress:
+            self._on_progress(offset + len(block), self._source.size)
+        return block
 
     async def send(self, delivery: Delivery) -> bytes:
         size, headers = self._source.size, {DISPATCH_HEADER: encode_base64(delivery.body)}
-        body = StreamedBody(size, self._source.block_at)
+        body = StreamedBody(size, self._block_at)
         call = Call(UPLOAD_ROUTE, delivery.seconds(size), delivery.dispatch, body, headers)
         return await delivery.send(call, delivery.read_result)
 
 
 class HashRecordingExchange(Exchange):
-    """Wraps another exchange, and notes the files' hashes in the verified result, whatever fails afterwards."""
+    """Wraps another exchange, and notes the hashes in the verified result, whatever fails afterwards."""
 
-    def __init__(self, exchange: Exchange, hashes: FileHashes) -> None:
+    def __init__(self, exchange: Exchange, hashes: FileHashes | TreeTracker) -> None:
         self._exchange, self._hashes = exchange, hashes
+        self._attempts: list[Attempts] = []
+
+    @property
+    def may_have_run(self) -> bool:
+        return any(attempts.not_refused for attempts in self._attempts)
 
     async def send(self, delivery: Delivery) -> bytes:
+        self._attempts.append(delivery.attempts)
         return await self._exchange.send(delivery)
 
     async def conclude(self, delivery: Delivery, result: Result) -> None:
@@ -164,8 +179,10 @@ class ReadExchange(Exchange):
 class DownloadExchange(Exchange):
     """Fetches the content that the result describes with a second request, and checks it against the result."""
 
-    def __init__(self, sink: IO[bytes], hashes: FileHashes, expected: Expected) -> None:
-        self._sink, self._hashes, self._expected = sink, hashes, expected
+    def __init__(
+        self, sink: IO[bytes], hashes: FileHashes, expected: Expected, on_progress: OnProgress | None = None
+    ) -> None:
+        self._sink, self._hashes, self._expected, self._on_progress = sink, hashes, expected, on_progress
 
     async def conclude(self, delivery: Delivery, result: Result) -> None:
         if result.status != "ok":
@@ -185,6 +202,8 @@ class DownloadExchange(Exchange):
                 if len(block) >= BLOCK_BYTES or not left:
                     await delivery.waiter.call(self._sink.write, block)
                     block = bytearray()
+                    if self._on_progress:
+                        self._on_progress(size - left, size)
             return not left and f"sha256:{total.hexdigest()}" == sha256
 
         call = Call(DOWNLOAD_ROUTE, delivery.seconds(size), delivery.dispatch, delivery.body)

@@ -37,7 +37,12 @@ class Source:
         return block
 
 
-def measure(content: Location | IO[bytes], max_bytes: int, resources: contextlib.ExitStack) -> Source:
+def measure(
+    content: Location | IO[bytes],
+    max_bytes: int,
+    resources: contextlib.ExitStack,
+    limit_name: str = "workspaceOutputMaxBytes",
+) -> Source:
     """Reads the content once for its size and hash, which are sent ahead of it.
 
     What cannot be read twice, such as a pipe, is copied to a temporary file that lasts as long as `resources`.
@@ -45,7 +50,7 @@ def measure(content: Location | IO[bytes], max_bytes: int, resources: contextlib
     name = os.fspath(content) if isinstance(content, str | os.PathLike) else "the content"
     if isinstance(content, io.TextIOBase):
         raise refuse("", "is open as text; open it with 'rb'", name)
-    too_large = refuse("", f"is larger than the limit of {max_bytes} bytes (workspaceOutputMaxBytes)", name)
+    too_large = refuse("", f"is larger than the limit of {max_bytes} bytes ({limit_name})", name)
     try:
         file = resources.enter_context(_open(content))
         kept = file if file.seekable() else resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -61,6 +66,15 @@ def measure(content: Location | IO[bytes], max_bytes: int, resources: contextlib
     except OSError as error:
         raise refuse("", f"cannot be read: {error.strerror or error}", name) from None
     return Source(kept, start, size, f"sha256:{total.hexdigest()}", name)
+
+
+def is_executable(content: Location | IO[bytes]) -> bool | None:
+    """None for content that is not a file of its own, and so has no mode."""
+    with contextlib.suppress(OSError, AttributeError):
+        mode = os.stat(content if isinstance(content, str | os.PathLike) else content.fileno()).st_mode
+        if stat.S_ISREG(mode):
+            return bool(mode & stat.S_IXUSR)
+    return None
 
 
 def _open(content: Location | IO[bytes]) -> contextlib.AbstractContextManager[IO[bytes]]:

@@ -8,8 +8,8 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from hw_spec.allowlist import narrow
-from hw_spec.dispatch import HANDLER_ARGS, Dispatch, ExecArgv
+from hw_spec.allowlist import is_in_folder, narrow
+from hw_spec.dispatch import Dispatch, ExecArgv, args_model
 from hw_spec.errors import refuse
 from hw_spec.manifest import Manifest
 from hw_spec.names import is_shell
@@ -47,7 +47,8 @@ def _refuse_command_lines(fields: dict[str, Any]) -> None:
             if isinstance(line := holder.get(key), str):
                 raise refuse(prefix + key, f"there is no raw shell; {_argv_form(line)}")
         for key in holder.keys() & ExecArgv.refused_names.keys():
-            raise refuse(prefix + key, ExecArgv.refused_names[key])
+            if not (prefix and key == "env" and fields.get("schemaVersion") != 1):
+                raise refuse(prefix + key, ExecArgv.refused_names[key])
     argv = args.get("argv")
     if not (isinstance(argv, list) and argv and all(isinstance(word, str) for word in argv)):
         return
@@ -85,10 +86,14 @@ def _allowlist(dispatch: Dispatch, manifest: Manifest) -> list[str] | None:
     name = dispatch.runtime or entry.runtime or manifest.default_runtime
     if name not in manifest.runtimes:
         raise refuse("runtime", f"the manifest has no {quoted(name)}; {suggest(name, manifest.runtimes)}")
-    if HANDLER_ARGS.get(entry.handler) is not ExecArgv:
+    model = args_model(entry.handler, dispatch.persistent)
+    if not (model and issubclass(model, ExecArgv)):
         return None
-    program = ExecArgv.from_wire(dispatch.args, "args").argv[0]
-    allowlist = narrow(manifest.runtimes[name], dispatch.executable_allowlist)
+    program = model.from_wire(dispatch.args, "args").program
+    allowlist = narrow(manifest.runtimes[name], dispatch.executable_allowlist, dispatch.persistent)
     allowlist.require(program)
+    programs = allowlist.programs
+    if allowlist.has_whole_folder and is_in_folder(program):
+        programs = [*programs, program]
     # A list too long for the wire is narrowed to the one name that this operation launches.
-    return allowlist.programs if len(allowlist.programs) <= _ALLOWLIST_MAX else [program]
+    return programs if len(programs) <= _ALLOWLIST_MAX else [program]

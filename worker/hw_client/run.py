@@ -3,36 +3,24 @@
 import contextlib
 import functools
 import io
-import secrets
-from collections.abc import Callable, Coroutine, Sequence
-from typing import IO, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
-
-from pydantic.alias_generators import to_camel
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from hw_client import files, retry
-from hw_client.base_client import BaseAsyncClient, BaseClient, BaseSyncClient
+from hw_client.base_client import BaseAsyncClient, BaseSyncClient
 from hw_client.dispatcher import OnDispatch
-from hw_client.errors import FileUnconfirmed, WorkerError
+from hw_client.errors import FileUnconfirmed, TreeUnconfirmed, WorkerError
 from hw_client.errors import OperationFailed as OperationFailed
-from hw_client.exchanges import (
-    DownloadExchange,
-    Exchange,
-    HashRecordingExchange,
-    OnOutput,
-    ReadExchange,
-    UploadExchange,
-    exchange_for,
-)
-from hw_client.file_hashes import FileHashes
+from hw_client.exchanges import DownloadExchange, OnOutput, OnProgress, ReadExchange, UploadExchange, exchange_for
+from hw_client.run_core import C, succeeded
+from hw_client.run_folder import FolderOperations
 from hw_client.settings import Location
-from hw_client.versions import Prepared
 from hw_client.waiting import finish
-from hw_spec.dispatch import Dispatch, encode_base64
+from hw_spec.dispatch import encode_base64
 from hw_spec.limits import MIB, LimitOverrides
 from hw_spec.reasons import Reason
 from hw_spec.result import Output, Result
 
-C = TypeVar("C", bound=BaseClient)
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -43,60 +31,8 @@ _DEFAULT_OUTPUT_MAX_BYTES = 256 * MIB
 _PAGE_FILES = 5000
 
 
-class BaseRun(Generic[C]):
+class BaseRun(FolderOperations[C]):
     """The operations, written once. `fields` are further fields of the dispatch, such as `runtime` and `limits`."""
-
-    def __init__(
-        self,
-        client: C,
-        org_id: str,
-        run_id: str | None = None,
-        specialist_id: str | None = None,
-        *,
-        shared: bool = False,
-    ) -> None:
-        """`shared` says that others write to this run too, so that its own results do not tell what a file holds."""
-        self.client = client
-        self.org_id = org_id
-        self.run_id = run_id or f"run-{secrets.token_hex(8)}"
-        self.specialist_id = specialist_id
-        #: Echoed in every dispatch, so that lost files are an error and never an empty folder.
-        self.store_id: str | None = None
-        self._dispatcher = client._dispatcher
-        self._may_exist_already = run_id is not None
-        #: The operations without a result, which may have left files.
-        self._unanswered: set[str] = set()
-        self._hashes = FileHashes(shared)
-
-    def prepare(self, op: str, args: dict[str, Any], /, **fields: Any) -> Dispatch:
-        """Returns the dispatch exactly as `send` will send it. Whoever stores it can send it again after a crash.
-
-        Unless `schema_version` is given, it has the oldest version that the policy accepts.
-        """
-        return self._build(op, args, fields).dispatch
-
-    def _prepare(self, op: str, args: dict[str, Any], /, **fields: Any) -> Prepared:
-        """Prepares an operation that is sent at once. What a subclass's own `prepare` returns is sent as it is."""
-        if type(self).prepare is not BaseRun.prepare:
-            return Prepared(self.prepare(op, args, **fields), is_version_open=False)
-        return self._build(op, args, fields)
-
-    def _build(self, op: str, args: dict[str, Any], fields: dict[str, Any]) -> Prepared:
-        ids = {"orgId": self.org_id, "runId": self.run_id, "opId": f"op-{secrets.token_hex(8)}"}
-        owner = {"specialistId": self.specialist_id, "storeId": self.store_id}
-        named = {to_camel(name) if "_" in name else name: value for name, value in fields.items()}
-        prepared = self.client._prepare({**ids, **owner, "op": op, "args": args, **named})
-        if named.get("nonce") is None or "opId" not in named:
-            self._hashes.record_new(prepared.dispatch)
-        return prepared
-
-    async def _send(self, dispatch: Dispatch, on_output: OnOutput | None = None) -> Result:
-        """Sends what `prepare` returned. Returns the result whatever its status."""
-        return await self._perform(self.client._prepare(dispatch), exchange_for(on_output))
-
-    async def _dispatch(self, /, op: str, args: dict[str, Any], **fields: Any) -> Result:
-        """Runs any operation of the manifest, and returns the result whatever its status."""
-        return await self._perform(self._prepare(op, args, **fields), Exchange())
 
     async def _exec(
         self,
@@ -105,18 +41,19 @@ class BaseRun(Generic[C]):
         stdin: bytes | str = b"",
         cwd: str | None = None,
         *,
+        env: Mapping[str, str] | None = None,
         on_output: OnOutput | None = None,
         on_dispatch: OnDispatch | None = None,
         **fields: Any,
     ) -> Result:
         """Runs a program, and returns the result whatever its status.
 
-        `on_output` gets the output as it comes, before it is verified. `on_dispatch` gets the dispatch before it is
-        sent, and again if the client changes its version.
+        `env` takes the names in the runtime's `dispatchEnv`. `on_output` gets the output as it comes, before it is
+        verified. `on_dispatch` gets the dispatch before it is sent, and again if the client changes its version.
         """
         args = {"argv": argv if isinstance(argv, str) else list(argv), "stdinBase64": encode_base64(_bytes(stdin))}
-        prepared = self._prepare("exec_argv", args | ({"cwd": cwd} if cwd else {}), **fields)
-        return await self._perform(prepared, exchange_for(on_output), on_dispatch)
+        given = {name: value for name, value in (("cwd", cwd), ("env", dict(env or {}))) if value}
+        return await self._operate("exec_argv", args | given, fields, exchange_for(on_output), on_dispatch)
 
     async def _browse(self, /, *steps: dict[str, Any], keep_cookies: bool = False, **fields: Any) -> Result:
         """Drives the browser, and returns the result whatever its status. `payload["steps"]` has each outcome."""
@@ -127,36 +64,53 @@ class BaseRun(Generic[C]):
         if len(data := _bytes(content)) > _INLINE_MAX_BYTES:
             return await self._upload(path, io.BytesIO(data), **fields)
         args = {"path": path, "contentBase64": encode_base64(data)}
-        return _succeeded(await self._dispatch("artifact_write", args, **fields))
+        return succeeded(await self._dispatch("artifact_write", args, **fields))
 
     async def _read(self, path: str, *, sha256: str | None = None) -> bytes:
         """Returns a whole file. It must have `sha256`, or else the hash that this run's own results gave it."""
-        prepared = self._prepare("artifact_read", {"path": path, "length": _INLINE_MAX_BYTES})
         with self._hashes.reading(path, sha256) as expected:
-            _succeeded(await self._perform(prepared, reading := ReadExchange(self._hashes, expected)))
+            args, reading = {"path": path, "length": _INLINE_MAX_BYTES}, ReadExchange(self._hashes, expected)
+            succeeded(await self._operate("artifact_read", args, {}, reading))
         if reading.content is not None:
             return reading.content
         sink = io.BytesIO()
         await self._download_into(path, sink, sha256)
         return sink.getvalue()
 
-    async def _upload(self, /, path: str, content: Location | IO[bytes], **fields: Any) -> Result:
-        """Puts a local file, or the rest of an open one, in the run, in constant memory."""
+    async def _upload(
+        self, /, path: str, content: Location | IO[bytes], *, on_progress: OnProgress | None = None, **fields: Any
+    ) -> Result:
+        """Puts a local file, or the rest of an open one, in the run, in constant memory.
+
+        In a lasting folder it keeps its execute bit.
+        """
         asked = LimitOverrides.from_wire(fields.get("limits") or {}, "limits").workspace_output_max_bytes
         manifest = self._dispatcher.manifest
         usual = manifest.limits.workspace_output_max_bytes if manifest else _DEFAULT_OUTPUT_MAX_BYTES
+        most, named = asked or usual, "workspaceOutputMaxBytes"
+        if self.persistent:
+            most, named = self._folder_limits().max_bytes, "folder.maxBytes"
         with contextlib.ExitStack() as resources:
-            source = await self._dispatcher.waiter.call(files.measure, content, asked or usual, resources)
+            source = await self._dispatcher.waiter.call(files.measure, content, most, resources, named)
             args = {"path": path, "sizeBytes": source.size, "sha256": source.sha256}
-            prepared = self._prepare("artifact_upload", args, **fields)
-            return _succeeded(await self._perform(prepared, UploadExchange(source)))
+            if self.persistent:
+                args["executable"] = files.is_executable(content)
+            return succeeded(await self._operate("artifact_upload", args, fields, UploadExchange(source, on_progress)))
 
     async def _download(
-        self, path: str, destination: Location, *, sha256: str | None = None, dir_fd: int | None = None
+        self,
+        /,
+        path: str,
+        destination: Location,
+        *,
+        sha256: str | None = None,
+        dir_fd: int | None = None,
+        on_progress: OnProgress | None = None,
+        **fields: Any,
     ) -> Result:
         """Saves a file of the run, in constant memory. It gets its name only once it has passed `read`'s checks."""
         with files.replacing(destination, dir_fd) as sink:
-            return await self._download_into(path, sink, sha256)
+            return await self._download_into(path, sink, sha256, on_progress, **fields)
 
     async def _list(self, prefix: str = "") -> list[Output]:
         """Returns the run's files whose paths begin with `prefix`, sorted."""
@@ -173,7 +127,7 @@ class BaseRun(Generic[C]):
         if self.store_id or self._may_exist_already or self._unanswered:
             result = await self._dispatch("run_close", {})
             if result.reason != Reason.RUN_STORE_LOST:
-                _succeeded(result)
+                succeeded(result)
 
     async def _close_after_block(self, error: BaseException | None) -> None:
         """Closes the run at the end of `with`. A failure to close never hides the error that ended the block."""
@@ -183,19 +137,12 @@ class BaseRun(Generic[C]):
             with contextlib.suppress(Exception):
                 await self._close()
 
-    async def _download_into(self, path: str, sink: IO[bytes], sha256: str | None) -> Result:
-        prepared = self._prepare("artifact_download", {"path": path})
+    async def _download_into(
+        self, path: str, sink: IO[bytes], sha256: str | None, on_progress: OnProgress | None = None, **fields: Any
+    ) -> Result:
         with self._hashes.reading(path, sha256) as expected:
-            return _succeeded(await self._perform(prepared, DownloadExchange(sink, self._hashes, expected)))
-
-    async def _perform(self, prepared: Prepared, exchange: Exchange, on_dispatch: OnDispatch | None = None) -> Result:
-        dispatch, exchange = prepared.dispatch, HashRecordingExchange(exchange, self._hashes)
-        self._unanswered.add(dispatch.op_id)
-        with self._hashes.sending(dispatch):
-            result = await self._dispatcher.dispatch(prepared, exchange, on_dispatch)
-        self.store_id = result.store_id or self.store_id
-        self._unanswered.discard(dispatch.op_id)
-        return result
+            exchange = DownloadExchange(sink, self._hashes, expected, on_progress)
+            return succeeded(await self._operate("artifact_download", {"path": path}, fields, exchange))
 
 
 def _blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate["Run", P], T]:
@@ -219,6 +166,13 @@ class Run(BaseRun[BaseSyncClient]):
     close = _blocking(BaseRun._close)
     dispatch = _blocking(BaseRun._dispatch)
     send = _blocking(BaseRun._send)
+    remove = _blocking(BaseRun._remove)
+    move = _blocking(BaseRun._move)
+    upload_folder = _blocking(BaseRun._upload_folder)
+    download_folder = _blocking(BaseRun._download_folder)
+    export = _blocking(BaseRun._export)
+    restore = _blocking(BaseRun._restore)
+    accept_tree = _blocking(BaseRun._accept_tree)
 
     def __enter__(self) -> Self:
         return self
@@ -240,6 +194,13 @@ class AsyncRun(BaseRun[BaseAsyncClient]):
     close = BaseRun._close
     dispatch = BaseRun._dispatch
     send = BaseRun._send
+    remove = BaseRun._remove
+    move = BaseRun._move
+    upload_folder = BaseRun._upload_folder
+    download_folder = BaseRun._download_folder
+    export = BaseRun._export
+    restore = BaseRun._restore
+    accept_tree = BaseRun._accept_tree
 
     async def __aenter__(self) -> Self:
         return self
@@ -250,7 +211,7 @@ class AsyncRun(BaseRun[BaseAsyncClient]):
 
 def _outlasted_retries(error: BaseException) -> bool:
     """Tells whether the worker stayed away for a whole retry window, so that closing would only wait again."""
-    if not isinstance(error, WorkerError) or isinstance(error, FileUnconfirmed):
+    if not isinstance(error, WorkerError) or isinstance(error, FileUnconfirmed | TreeUnconfirmed):
         return False
     return error.problem is None or error.problem.status in retry.STATUSES
 
@@ -259,11 +220,5 @@ def _bytes(content: bytes | str) -> bytes:
     return content.encode() if isinstance(content, str) else content
 
 
-def _succeeded(result: Result) -> Result:
-    if result.status != "ok":
-        raise OperationFailed(result)
-    return result
-
-
 def _payload(result: Result) -> dict[str, Any]:
-    return _succeeded(result).payload or {}
+    return succeeded(result).payload or {}

@@ -12,17 +12,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hw_client import files, settings
+from hw_client import settings
 from hw_client.client import Client
 from hw_client.errors import OperationFailed, WorkerError
+from hw_client.job_files import InputsAndOutputs, LocalFolder
 from hw_client.live import STREAMS, Stream, UnverifiedOutput
 from hw_client.run import Run
 from hw_client.stack import DevelopmentStack
 from hw_spec.dispatch import REQUEST_MAX_BYTES, Dispatch
 from hw_spec.errors import InputError, refuse
-from hw_spec.names import check_relative_path
 from hw_spec.reasons import Reason
-from hw_spec.result import Output, Result
+from hw_spec.result import Result
 from hw_spec.text import inert
 
 TIMEOUT, FAILURE, DENIED = 124, 125, 126
@@ -56,27 +56,26 @@ def connect(stack: DevelopmentStack | None, policy: Path | None, ledger: str | N
 class Job:
     argv: Sequence[str]
     fields: dict[str, Any]
-    inputs: Sequence[Path]
-    output_dir: Path | None
+    files: InputsAndOutputs | LocalFolder
     dispatch_file: Path | None
     as_json: bool
 
     def perform(self, client: Client) -> int:
-        """Uploads the inputs, runs the program, saves its outputs, and returns the command's exit status."""
-        run = client.run("local")
+        """Sends the files, runs the program, fetches what it left, and returns the command's exit status."""
+        run = client.run("local", persistent=self.files.is_persistent)
         try:
             run.prepare("exec_argv", {"argv": list(self.argv)}, **self.fields)
         except InputError as error:
             say(str(error))
             return DENIED
-        inputs, stdin = _by_name(self.inputs), _read_stdin()
-        if self.output_dir:
-            self.output_dir.mkdir(parents=True, exist_ok=True)
+        stdin = _read_stdin()
         with contextlib.ExitStack() as on_error:
             on_error.enter_context(run)
-            for name, path in inputs.items():
-                run.upload(name, path)
+            self.files.send(run)
             result = self._execute(run, stdin)
+            if run.persistent:  # until it has been fetched, the run has the only copy of the program's work
+                on_error.pop_all()
+            self.files.fetch(run, result)
             on_error.pop_all()
         try:
             run.close()
@@ -94,11 +93,6 @@ class Job:
             result = execute(on_output=screen.show if screen.decoders else None)
             screen.finish(result)
             _print_warnings(result)
-        if self.output_dir:
-            for output in result.outputs:
-                _download(run, output, self.output_dir)
-        elif result.outputs and not self.as_json:
-            say(f"the program left {len(result.outputs)} file(s); --output-dir saves them")
         return result
 
     def _save(self, dispatch: Dispatch) -> None:
@@ -106,18 +100,6 @@ class Job:
             # It holds the argv, stdin and the nonce that hides the output in the receipt.
             with open(self.dispatch_file, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 file.write(dispatch.as_sent() + b"\n")
-
-
-def _by_name(paths: Sequence[Path]) -> dict[str, Path]:
-    inputs = {}
-    for path in paths:
-        if path.name in inputs:
-            raise refuse("--input", f"two files are named {path.name!r}; rename one")
-        try:
-            inputs[check_relative_path(path.name)] = path
-        except ValueError as error:
-            raise refuse("--input", f"{path.name!r}: {error}") from None
-    return inputs
 
 
 def _read_stdin() -> bytes:
@@ -167,7 +149,7 @@ def _write(stream: Stream, data: bytes) -> None:
 def _print_warnings(result: Result) -> None:
     for name, truncated in (("stdout", result.stdout_truncated), ("stderr", result.stderr_truncated)):
         if truncated:
-            say(f"{name} was cut at stdioMaxBytes; write long output to a file and use --output-dir")
+            say(f"{name} was cut at stdioMaxBytes; write long output to a file, and use --output-dir or --folder")
     for skipped in result.skipped_outputs:
         say(f"left out {skipped.path!r}: {skipped.reason}")
     if (unlisted := result.skipped_output_count - len(result.skipped_outputs)) > 0:
@@ -184,23 +166,3 @@ def _exit_status(result: Result) -> int:
     if result.reason in _DENIED_BY_A_HOST_FAULT:
         return FAILURE
     return {"timeout": TIMEOUT, "denied": DENIED}.get(result.status, FAILURE)
-
-
-def _download(run: Run, output: Output, folder: Path) -> None:
-    """Saves one output below `folder`. The sandbox chose its name, so no link there is followed."""
-    try:
-        *parents, name = check_relative_path(output.path).split("/")
-    except ValueError:
-        raise WorkerError(f"The worker listed an output named {output.path!r}, which is not a safe path.") from None
-    with contextlib.ExitStack() as stack:
-        here = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        stack.callback(os.close, here)
-        for parent in parents:
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(parent, dir_fd=here)
-            here = os.open(parent, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=here)
-            stack.callback(os.close, here)
-        if output.size_bytes:
-            run.download(output.path, name, sha256=output.sha256, dir_fd=here)
-        else:
-            stack.enter_context(files.replacing(name, here))

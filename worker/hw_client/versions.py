@@ -7,6 +7,7 @@ might run a second time. The client therefore chooses only for a dispatch that c
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from hw_client import gate
 from hw_client.errors import WorkerError
@@ -36,7 +37,7 @@ def prepare(request: gate.Request, policy: Policy, manifest: Manifest | None) ->
     if isinstance(request, Mapping) and request.get("schemaVersion") is None:
         # With a nonce of its own, a caller can build the same dispatch again, and counts on its hash being the same.
         is_version_open = request.get("nonce") is None
-        request = {**request, "schemaVersion": policy.min_schema_version}
+        request = {**request, "schemaVersion": max(policy.min_schema_version, oldest_version(request))}
     dispatch = gate.check(request, manifest)
     if dispatch.schema_version < policy.min_schema_version:
         raise refuse(
@@ -45,6 +46,13 @@ def prepare(request: gate.Request, policy: Policy, manifest: Manifest | None) ->
             "result would be rejected; leave schemaVersion out of a new request, or lower minSchemaVersion",
         )
     return Prepared(dispatch, is_version_open)
+
+
+def oldest_version(request: Mapping[str, Any]) -> int:
+    """The oldest version that can say what this request asks for."""
+    args = request.get("args")
+    has_env = isinstance(args, Mapping) and args.get("env") is not None
+    return 2 if has_env or request.get("persistent") is not None else 1
 
 
 class VersionMemory:
@@ -77,6 +85,8 @@ def explain_refusal(error: WorkerError, dispatch: Dispatch, policy: Policy) -> s
             "An earlier attempt may have run it, so it is not sent in an older version, which could run it twice. "
             "Send it again to an upgraded worker, or start a new operation if that is safe."
         )
+    elif oldest_version(dispatch.to_wire()) > 1:
+        why = "It did not run. A lasting folder and env= need that version, so upgrade the worker."
     elif policy.min_schema_version >= dispatch.schema_version:
         why = (
             f"It did not run. The policy has minSchemaVersion = {policy.min_schema_version}; "

@@ -12,7 +12,7 @@ from aiohttp import web
 import hw_spec
 from hw_spec import service
 from hw_spec.config import Config
-from hw_spec.dispatch import REQUEST_MAX_VALUES, ArtifactUpload, Dispatch, OperationIds, OperationKey
+from hw_spec.dispatch import REQUEST_MAX_VALUES, Dispatch, FolderImport, OperationIds, OperationKey
 from hw_spec.errors import InputError, refuse
 from hw_spec.service import DISPATCH_HEADER, EVENT_STREAM, KNOWN_ONLY, RUN_HEADER, Health, Problem, Verb
 from hw_spec.wire import check_value_count, load_json
@@ -152,9 +152,13 @@ class Routes:
             body = base64.b64decode(request.headers[DISPATCH_HEADER], validate=True)
             load_json(body)
         except (KeyError, ValueError):
-            raise refuse(DISPATCH_HEADER, "must hold the base64 of an artifact_upload dispatch") from None
+            raise refuse(
+                DISPATCH_HEADER, "must hold the base64 of an artifact_upload or folder_import dispatch"
+            ) from None
         dispatch = self._parse(request, Dispatch, body)
-        size = ArtifactUpload.from_wire(dispatch.args, "args").size_bytes
+        # The supervisor checks the rest, by the model that the manifest gives this operation.
+        content = {name: dispatch.args[name] for name in ("sizeBytes", "sha256") if name in dispatch.args}
+        size = FolderImport.from_wire(content, "args").size_bytes
         if (request.content_length or 0) != size or (request.content_length is None and request.body_exists):
             raise refuse("Content-Length", f"must be args.sizeBytes, which is {size}")
         with await self._operations.connect() as supervisor:

@@ -87,3 +87,9 @@ def test_the_agents_loop_from_csv_to_plot(own_stack, open_folder, follow, tmp_pa
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     with Ledger(tmp_path / "ledger") as ledger:
         assert [row.outcome for row in ledger.rows()] == ["succeeded", "failed", "succeeded", "succeeded", "succeeded"]
+
+
+def test_the_example_of_a_lasting_folder(stack, follow):
+    page = (Path(__file__).parents[2] / "docs/folders.md").read_text()
+    (source,) = (text for text in re.findall("```python\n(.*?)```", page, re.DOTALL) if "persistent" in text)
+    assert follow(stack, sys.executable, "-c", source) == "added project/hello\nhello\n\nTrue\n"

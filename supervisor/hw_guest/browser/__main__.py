@@ -8,7 +8,6 @@ from .devtools import Browser, StepError
 from .steps import Page
 
 _COOKIES = ".browser/cookies.json"
-_INPUT, _OUTPUT = Path("/workspace/input"), Path("/workspace/output")
 _COOKIE_SECONDS = 10
 #: Kept free for the line of a step that fails.
 _ERROR_BYTES = 3100
@@ -27,10 +26,11 @@ def _line(value: object, room: int) -> bytes:
 
 def main() -> int:
     request = json.load(sys.stdin)
+    files, output = Path(request["input"]), Path(request["output"])
     browser = Browser(os.environ["HW_BROWSER"], os.environ.get("HW_BROWSER_FLAGS", "").split())
-    page = Page(browser, request["viewport"], _OUTPUT)
-    if request["keepCookies"] and (_INPUT / _COOKIES).exists():
-        browser.call("Storage.setCookies", cookies=json.loads((_INPUT / _COOKIES).read_bytes()))
+    page = Page(browser, request["viewport"], output)
+    if request["keepCookies"] and (files / _COOKIES).exists():
+        browser.call("Storage.setCookies", cookies=json.loads((files / _COOKIES).read_bytes()))
     failed, room = False, request["room"] - _ERROR_BYTES
     for step in request["steps"]:
         try:
@@ -45,8 +45,8 @@ def main() -> int:
     with contextlib.suppress(StepError) if failed else contextlib.nullcontext():
         if request["keepCookies"]:
             page.allow(_COOKIE_SECONDS)
-            (_OUTPUT / _COOKIES).parent.mkdir(exist_ok=True)
-            (_OUTPUT / _COOKIES).write_text(json.dumps(browser.call("Storage.getCookies")["cookies"]))
+            (output / _COOKIES).parent.mkdir(exist_ok=True)
+            (output / _COOKIES).write_text(json.dumps(browser.call("Storage.getCookies")["cookies"]))
         page.finish_downloads()
     return int(failed)
 

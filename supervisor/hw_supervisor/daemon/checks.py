@@ -101,8 +101,8 @@ class HostChecks:
     def vet(self, checked: CheckedManifest) -> None:
         """Refuses a new manifest that would make a blocker of its own."""
         config, readiness = self._parts.config, self._parts.readiness
-        standing = {finding.name for finding in readiness.blockers(self._parts.current.catalog.manifest)}
-        findings = [*primitives(config, checked.bound_paths), *readiness.findings(checked.loaded.manifest)]
+        standing = {finding.name for finding in readiness.blockers(self._parts.current.catalog.loaded)}
+        findings = [*primitives(config, checked.bound_paths), *readiness.findings(checked.loaded)]
         for finding in blocking(findings, config.mode):
             if finding.name not in standing:
                 raise refuse("", str(finding), checked.loaded.source)

@@ -31,7 +31,7 @@ def examine(config: SupervisorConfig) -> Examination:
     def try_out(root: str) -> list[Finding]:
         trial = {"mode": "development", "root": root, "manifest": None, "manifest_overlay": None, "signing_key": None}
         with Supervisor(config.model_copy(update=trial | {"pool_size": 0})) as supervisor:
-            return supervisor.parts.readiness.findings(loaded.manifest)
+            return supervisor.parts.readiness.findings(loaded)
 
     checked = CheckedManifest.read(config)
     loaded = checked.loaded

@@ -67,7 +67,7 @@ class Requests:
             case Verb.CANCEL:
                 connection.send(200, supervisor.registry.cancel(OperationIds.from_json(body).key, may_start).to_json())
             case Verb.DISMISS_QUEUE:
-                supervisor.scheduler.capacity.dismiss_queue()
+                supervisor.scheduler.dismiss_waiting()
                 connection.send(200, b"")
             case Verb.DOWNLOAD:
                 dispatch, dispatch_hash = Dispatch.with_hash(body)
@@ -77,6 +77,7 @@ class Requests:
                         connection.send_file(fd)
                     finally:
                         os.close(fd)
+                    supervisor.parts.stores.outbox.note_sent(dispatch.key)
             case Verb.HEALTH:
                 health = supervisor.health()
                 connection.send(200 if health.ready else 503, health.to_json())
@@ -106,6 +107,10 @@ class Requests:
         if outcome and is_its_own and outcome.state() == "kept":
             result = json.loads(b"".join(outcome.pieces()))
             if result["status"] == "ok" and (sha256 := (result["payload"] or {}).get("sha256")):
+                if dispatch.persistent:
+                    if (parcel := stores.outbox.find(dispatch.key)) and parcel.sha256 == sha256:
+                        return parcel.open()
+                    raise Refusal(409, "opId: that result's content is no longer kept. Use a new opId.")
                 with contextlib.suppress(Ending), stores.open(dispatch) as store:
                     if (fd := store.open_file(dispatch.args["path"], sha256)) is not None:
                         return fd

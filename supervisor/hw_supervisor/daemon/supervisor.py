@@ -49,6 +49,7 @@ class Supervisor:
         self.scheduler.cleanups.sweep()
         self._survey()
         self.scheduler.pool.start()
+        self.scheduler.spares.start()
         for thread in self._threads:
             thread.start()
         return self
@@ -70,11 +71,13 @@ class Supervisor:
     def begin_drain(self) -> None:
         self.registry.closed = True
         self.scheduler.capacity.close()
+        self.scheduler.dismiss_waiting()
         self.scheduler.pool.close()
+        self.scheduler.spares.close()
 
     def health(self) -> Health:
         parts, is_draining = self.parts, self.registry.closed
-        findings, mode = parts.readiness.findings(parts.current.catalog.manifest), parts.config.mode
+        findings, mode = parts.readiness.findings(parts.current.catalog.loaded), parts.config.mode
         blockers = [finding.name for finding in blocking(findings, "production")]
         blockers += ["development_mode"] * (mode == "development") + ["draining"] * is_draining
         return Health(
@@ -128,7 +131,7 @@ class Supervisor:
 
     def _survey(self) -> None:
         self.checks.survey()
-        blockers = [str(finding) for finding in self.parts.readiness.blockers(self.parts.current.catalog.manifest)]
+        blockers = [str(finding) for finding in self.parts.readiness.blockers(self.parts.current.catalog.loaded)]
         for blocker in blockers:
             if blocker not in self._logged_blockers:
                 log.warning("%s", blocker)

@@ -19,6 +19,8 @@ from hw_supervisor.network.path import Network
 from hw_supervisor.operation.parts import Parts
 from hw_supervisor.resources import Compute, Disk
 from hw_supervisor.resources.cgroups import Cgroups
+from hw_supervisor.resources.folder_walker import FolderWalker
+from hw_supervisor.resources.folders import Folders
 from hw_supervisor.resources.helper import Helper
 from hw_supervisor.resources.quotas import Quotas
 from hw_supervisor.resources.slots import Slots
@@ -28,6 +30,7 @@ from hw_supervisor.resources.workspace import Workspace
 from hw_supervisor.runtimes.catalog import Catalog, CheckedManifest, CurrentCatalog
 from hw_supervisor.sandbox import seccomp
 from hw_supervisor.store.budget import Budget
+from hw_supervisor.store.outbox import Outbox
 from hw_supervisor.store.run_store import Shared
 from hw_supervisor.store.stores import Stores
 
@@ -68,8 +71,14 @@ def wire(config: SupervisorConfig, secrets: tuple[str, ...]) -> Parts:
     def make_workspace(slot: int, uid: int | None) -> Workspace:
         return Workspace(Helper(launcher, compute.acquire_for_helper, slot, uid), natives["workspace-helper"].path)
 
+    def make_walker(home: int, uid: int | None) -> FolderWalker:
+        return FolderWalker(Helper(launcher, compute.acquire_for_helper, home, uid), natives["workspace-helper"].path)
+
+    folders = Folders(root.folders, uids, disk, make_walker, max(1, count // 2 * config.org_share_percent // 100))
     turns, launches_at_once = KeyedLocks(), 2 * len(os.sched_getaffinity(0))
     budget = Budget(root.stores, config.stores_max_bytes, config.org_share_percent)
+    outbox = Outbox(root.stores, budget)
+    shared = Shared(lambda: current.catalog.manifest.store, disk.limit_store, budget, turns, folders, outbox)
     return Parts(
         config=config,
         root=root,
@@ -78,13 +87,14 @@ def wire(config: SupervisorConfig, secrets: tuple[str, ...]) -> Parts:
         current=current,
         readiness=Readiness(config.mode),
         reserve=reserve,
-        stores=Stores(root.stores, Shared(lambda: current.catalog.manifest.store, disk.limit_store, budget, turns)),
+        stores=Stores(root.stores, shared),
         launcher=launcher,
         natives=natives,
         helpers={"browser_report": reader},
         seccomp=_compile_seccomp(),
         uids=uids,
         slots=Slots(root.pool, root.runs, make_workspace),
+        folders=folders,
         compute=compute,
         disk=disk,
         network=Network(config.proxy_pool, launcher, proxy, uids.acquire),

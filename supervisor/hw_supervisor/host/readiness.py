@@ -5,7 +5,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from hw_spec.manifest import Manifest
+from hw_spec.manifest import LoadedManifest
 from hw_spec.reasons import Reason
 from hw_spec.result import Mode
 from hw_supervisor.host.approval import Cosigned
@@ -62,13 +62,13 @@ class Readiness:
             self.survey = survey
             self._published.notify_all()
 
-    def findings(self, manifest: Manifest) -> list[Finding]:
+    def findings(self, manifest: LoadedManifest) -> list[Finding]:
         return self._findings(self.survey, manifest)
 
-    def blockers(self, manifest: Manifest) -> list[Finding]:
+    def blockers(self, manifest: LoadedManifest) -> list[Finding]:
         return blocking(self.findings(manifest), self._mode)
 
-    def require(self, manifest: Manifest) -> Clearance:
+    def require(self, manifest: LoadedManifest) -> Clearance:
         """Raises the Ending for a host that is blocked. A full disk is left to admission, which lets runs close."""
         with self._published:
             self._published.wait_for(lambda: self.survey.is_fresh(), _REFRESH_SECONDS)
@@ -81,7 +81,7 @@ class Readiness:
             return Clearance(survey.bwrap, None, None)
         return Clearance(survey.bwrap, survey.adr.hash, survey.amendment.hash if manifest.needs_amendment else None)
 
-    def _findings(self, survey: Survey, manifest: Manifest) -> list[Finding]:
+    def _findings(self, survey: Survey, manifest: LoadedManifest) -> list[Finding]:
         age = Finding(
             "host_check_stale",
             EVERY_MODE,

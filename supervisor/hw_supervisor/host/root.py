@@ -6,6 +6,7 @@ signing-key.pem  the host key, unless the configuration names another
 reserve/         room that is kept free, so that a run can be closed on a full disk
 pool/            one slot for each sandbox that waits for an operation
 runs/            one slot for each operation in flight
+folders/         the lasting folders
 stores/          the files and the results that runs keep
 """
 
@@ -28,6 +29,7 @@ class Root:
         self.pool = self.path / "pool"
         self.reserve = self.path / "reserve"
         self.stores = self.path / "stores"
+        self.folders = self.path / "folders"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = self._claim()

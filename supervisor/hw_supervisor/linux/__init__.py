@@ -173,3 +173,9 @@ def is_gone(path: Path | str) -> bool:
     except OSError as error:
         return error.errno == errno.ENOENT
     return False
+
+
+def leased_group(folder: Path) -> int | None:
+    """A folder of ours that a leased uid may pass through has that uid as its group."""
+    group = folder.lstat().st_gid
+    return None if group == os.getegid() or not is_privileged() else group

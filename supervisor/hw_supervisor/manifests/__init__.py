@@ -11,12 +11,12 @@ _HERE = Path(__file__).parent
 
 
 def shipped(mode: Mode) -> bytes:
-    """The base manifest. Development adds the toolbox, as its default runtime."""
+    """The base manifest. Development adds lasting folders, and the toolbox as its default runtime."""
     base = (_HERE / "base.toml").read_bytes()
     if mode != "development":
         return base
-    toolbox = (_HERE / "toolbox.toml").read_bytes()
-    return base.replace(b'defaultRuntime = "python"', b'defaultRuntime = "toolbox"') + toolbox
+    added = b"".join((_HERE / name).read_bytes() for name in ("folders.toml", "toolbox.toml"))
+    return base.replace(b'defaultRuntime = "python"', b'defaultRuntime = "toolbox"') + added
 
 
 def load(config: SupervisorConfig) -> LoadedManifest:

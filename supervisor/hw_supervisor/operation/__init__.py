@@ -12,6 +12,7 @@ admit.py, plan.py, hold.py, execute.py, collect.py, release.py, attest.py
                 one step each
 launch.py       takes a new sandbox as far as the gate, for `hold` and for the pool
 export.py       copies an operation's files into its run's store, for `collect`
+visit.py        scans and limits the run's lasting folder, for `hold`, `execute` and `collect`
 result.py       builds the result's fields and signs them, for `attest`
 streamed.py     writes JSON that is too large to hold
 failures.py     turns an exception into an ending
@@ -27,6 +28,7 @@ terms           what the manifest grants one dispatch: a runtime, an allowlist, 
 clearance       the recent finding that this host is fit to serve, and in production that it is cosigned
 claim           a file that says that a dispatch has begun, so that it is not run again
 slot            the folder on the host that holds one sandbox's input, output and logs
+lasting folder  the working folder of a persistent run. It takes the place of the store's files, input and output
 view            a tree of hard links to a large run's files, which is lent to a slot as its input
 reserve         a little disk space that is kept back, so that a run can be closed on a full disk
 launcher        the native parent of one sandbox. It drops privilege, keeps the deadline and reaps every process

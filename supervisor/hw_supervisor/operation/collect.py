@@ -3,7 +3,7 @@
 Where several things went wrong, the first of these is the reason:
 
 1. the supervisor stopped it: a cancel, a flood, a cap that a poll saw passed
-2. a cap is found passed now, even if the program exited 0
+2. a cap is found passed now, or the lasting folder cannot be hashed, even if the program exited 0
 3. its time ran out, or a file that its program was shown has been damaged since `hold` checked it
 4. it failed while the host's disk was full, or its files could not be kept
 5. the egress proxy died
@@ -24,6 +24,7 @@ from hw_supervisor.operation.failures import as_ending, ending_of
 from hw_supervisor.operation.kinds.base import Remains
 from hw_supervisor.operation.parts import Parts
 from hw_supervisor.operation.values import Exited, Finished, Held, Output
+from hw_supervisor.policy import hints
 from hw_supervisor.policy.caps import TREES
 from hw_supervisor.policy.endings import Ending, disk_full, over_limit, sandbox_died
 from hw_supervisor.sandbox.report import ShellReport
@@ -45,6 +46,7 @@ def collect(parts: Parts, exited: Exited) -> Finished:
         return Finished(held, exited.stopped_for or timeout or sandbox_died(), output)
 
     ending = exited.stopped_for or ending_of(lambda: _check_limits(exited), key)  # 1 and 2
+    output, ending = _leave_folder(held, output, ending)  # 2
     ending = ending or timeout or ending_of(lambda: _check_input(held), key)  # 3
     try:
         output, failure = _read_answer(parts, exited, output)  # 6
@@ -61,6 +63,8 @@ def collect(parts: Parts, exited: Exited) -> Finished:
     ending = ending or not_kept or failure
     if ending is None:  # only now may a kind have its last effect, such as closing the run
         ending = ending_of(lambda: kind.commit(held.claimed.store), key)
+    if ending is None and held.parcel:
+        parts.stores.outbox.keep(key, held.parcel)
     return Finished(held, ending, replace(output, exported=exported, closed_run=kind.closes_run and not ending))
 
 
@@ -70,6 +74,19 @@ def _check_limits(exited: Exited) -> None:
     for tree in TREES:
         box.slot.remove_if_empty(tree)  # so that no helper is started to measure nothing
     check_caps(box, caps, is_running=False)
+
+
+def _leave_folder(held: Held, output: Output, ending: Ending | None) -> tuple[Output, Ending | None]:
+    """The scan says more exactly than a poll did what is wrong with the folder."""
+    if held.visit is None:
+        return output, ending
+    try:
+        tree, fault = held.visit.end()
+    except Exception as error:
+        tree, fault = None, as_ending(error, held.planned.admitted.request.dispatch.key)
+    if fault and ending and ending.reason not in (Reason.FOLDER_FULL, fault.reason):
+        return replace(output, tree=tree), ending.adding(f"Also: {fault.message}")
+    return replace(output, tree=tree), fault or ending
 
 
 def _check_input(held: Held) -> None:
@@ -85,13 +102,23 @@ def _read_answer(parts: Parts, exited: Exited, output: Output) -> tuple[Output, 
     # A report counts only if the launcher vouches that the sandbox ended in time.
     in_time = box.sandbox.child.exit is not None and not exited.timed_out
     report = ShellReport.read(exited.streams.report.spool.read(0) if in_time else b"")
-    failure = report.ending(kind.subject(), launches_program=kind.program() is not None)
+    failure = report.ending(kind.subject(), kind.program() is not None, kind.wording)
     if failure and failure.reason in (Reason.EXIT_NONZERO, Reason.SIGNALED):
-        failure = _with_remark(held, failure)
+        failure = _with_hints(held, output, _with_remark(held, failure))
 
     shown = held.snapshot.files if held.snapshot else {}
     remains = Remains(
-        report.payload, exited.streams.stdout, shown, box.slot, held.claimed.store, parts.helpers, parts.root.stores
+        facts=report.payload,
+        exit_code=report.exit_code,
+        stdout=exited.streams.stdout,
+        stderr=exited.streams.stderr,
+        shown=shown,
+        slot=box.slot,
+        store=held.claimed.store,
+        visit=held.visit,
+        parcel=held.parcel,
+        helpers=parts.helpers,
+        spools=parts.root.stores,
     )
     payload, objection = kind.answer(remains)
     if objection and (failure is None or failure.reason == Reason.EXIT_NONZERO):
@@ -100,11 +127,14 @@ def _read_answer(parts: Parts, exited: Exited, output: Output) -> tuple[Output, 
 
 
 def _keep_files(held: Held) -> tuple[Exported, Ending | None]:
-    """Files are kept also after a failure or a timeout."""
+    """Files are kept also after a failure or a timeout. Beside a lasting folder, nothing else is."""
     admitted = held.planned.admitted
     if not admitted.terms.writes_store:
         return Exported(), None
     try:
+        if held.visit:
+            left = [(f"/workspace/{tree}", "not_lasting") for tree in TREES if not held.box.slot.remove_if_empty(tree)]
+            return Exported(skipped=tuple(left), skipped_count=len(left)), None
         return export(held.box.slot, held.claimed.store, admitted.terms.caps, before_commit=held.claimed.claim.flush)
     except Exception as error:
         return Exported(), as_ending(error, admitted.request.dispatch.key)
@@ -113,3 +143,13 @@ def _keep_files(held: Held) -> tuple[Exported, Ending | None]:
 def _with_remark(held: Held, ending: Ending) -> Ending:
     remark = held.box.compute.remark(held.planned.admitted.terms.caps.limits)
     return ending.adding(remark) if remark else ending
+
+
+def _with_hints(held: Held, output: Output, ending: Ending) -> Ending:
+    said = b"\n".join(stream.last(hints.SAID_BYTES) for stream in (output.stderr, output.stdout) if stream)
+    index = held.claimed.store.index
+    is_input = None if held.visit else lambda path: path in index.files or path in index.folders
+    argv, network = held.call.request.get("argv", []), held.confinement.network
+    for hint in hints.hints(said.decode(errors="replace"), argv, network, is_input):
+        ending = ending.adding(hint)
+    return ending

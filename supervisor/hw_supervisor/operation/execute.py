@@ -7,15 +7,19 @@ can add a timeout, and never takes one away.
 """
 
 import contextlib
+import math
 import time
 
 from hw_spec.reasons import Reason
+from hw_supervisor.linux.spool import Spool
 from hw_supervisor.operation.failures import as_ending
 from hw_supervisor.operation.parts import Parts
 from hw_supervisor.operation.values import AtGate, Exited, Held, NeverRan
 from hw_supervisor.policy.caps import TREES, Caps
 from hw_supervisor.policy.endings import Ending, over_limit
+from hw_supervisor.policy.folder import FolderUse
 from hw_supervisor.sandbox.process import Streams
+from hw_supervisor.sandbox.streams import Keeping
 
 #: Caps are polled often at first, and less often as the operation goes on.
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.2
@@ -30,11 +34,12 @@ def execute(parts: Parts, held: Held) -> Exited | NeverRan:
         streams = _connect(parts, held)
         control.wake_with(box.sandbox.wake)
         control.raise_if_stopped()
+        if held.visit:
+            held.visit.withdraw_name()
     except Exception as error:
         ending = as_ending(error, request.dispatch.key)
-        return NeverRan(
-            request, admitted.catalog, ending, admitted.clearance, held.claimed, held.snapshot, held.resources
-        )
+        acquired = held.claimed, held.snapshot, held.resources, held.visit
+        return NeverRan(request, admitted.catalog, ending, admitted.clearance, *acquired)
 
     stopped_for, is_overdue = None, False
     try:
@@ -59,15 +64,17 @@ def execute(parts: Parts, held: Held) -> Exited | NeverRan:
 
 
 def _connect(parts: Parts, held: Held) -> Streams:
-    admitted, call = held.planned.admitted, held.planned.call
+    admitted, call = held.planned.admitted, held.call
     control, stdio_max_bytes = admitted.request.control, admitted.terms.caps.limits.stdio_max_bytes
     channel_bytes = admitted.kind.channel_bytes(admitted.terms)
+    keeps_end = admitted.request.dispatch.schema_version > 1
+    stdout = held.parcel or Spool(parts.root.stores)
     streams = held.box.sandbox.connect(
         request=call.to_json(held.confinement.proxy),
         stdin=admitted.upload.spool if admitted.upload else call.stdin,
-        spools=parts.root.stores,
-        keep=(channel_bytes or stdio_max_bytes, stdio_max_bytes),
-        grew=control.notify,
+        stdout=Keeping(stdout, channel_bytes or stdio_max_bytes, keeps_end and not channel_bytes, control.notify),
+        stderr=Keeping(Spool(parts.root.stores), stdio_max_bytes, keeps_end, control.notify),
+        report=Spool(parts.root.stores),
     )
     control.live = ({} if channel_bytes else {"stdout": streams.stdout.spool}) | {"stderr": streams.stderr.spool}
     return streams
@@ -78,6 +85,7 @@ def _watch(held: Held, streams: Streams) -> bool:
     control, caps = held.planned.admitted.request.control, held.planned.admitted.terms.caps
     overdue_at = time.monotonic() + caps.limits.timeout_ms / 1000 + _OVERDUE_SECONDS
     pause = _FIRST_POLL_SECONDS
+    folder_due_at = held.visit.first_poll_at() if held.visit and held.visit.use is FolderUse.ANYTHING else math.inf
     while not held.box.sandbox.wait(pause, enough=lambda: _flooded(streams, caps)):
         control.check_callers()
         control.raise_if_stopped()
@@ -85,6 +93,8 @@ def _watch(held: Held, streams: Streams) -> bool:
         if time.monotonic() >= overdue_at:
             return held.box.sandbox.wait(0)
         check_caps(held.box, caps, is_running=True)
+        if held.visit and time.monotonic() >= folder_due_at:
+            folder_due_at = held.visit.poll()
         pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
     return True
 

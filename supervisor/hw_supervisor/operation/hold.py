@@ -6,10 +6,15 @@ from dataclasses import replace
 from hw_spec.reasons import Reason
 from hw_supervisor import linux
 from hw_supervisor.network.path import ProxyPath
+from hw_supervisor.operation import visit as visits
 from hw_supervisor.operation.failures import as_ending
 from hw_supervisor.operation.launch import LaunchFailed, apply_limits, launch
-from hw_supervisor.operation.parts import Parts, Scheduler
+from hw_supervisor.operation.parts import Parts, Scheduler, SpareOrder
 from hw_supervisor.operation.values import AtGate, Claimed, Confinement, Held, NeverRan, Planned, Resources
+from hw_supervisor.operation.visit import Visit
+from hw_supervisor.policy.endings import Ending
+from hw_supervisor.policy.folder import FolderUse, tree_changed
+from hw_supervisor.policy.shell_call import ShellCall
 from hw_supervisor.store.views import View
 
 #: After one of these, a trial sandbox shows whether the host can launch at all.
@@ -19,19 +24,22 @@ _HOST_FAILURES = (Reason.LAUNCH_FAILED, Reason.SECCOMP_FAILED, Reason.LANDLOCK_F
 def hold(parts: Parts, scheduler: Scheduler, planned: Planned, scope: ExitStack) -> Held | NeverRan:
     admitted = planned.admitted
     request, terms, selection = admitted.request, admitted.terms, admitted.kind.selection()
-    claimed, snapshot, resources = None, None, Resources()  # as far as it has come, for an early ending
+    claimed, visit, snapshot, resources = None, None, None, Resources()  # as far as it has come, for an early ending
+    reads_store = terms.reads_store and not request.dispatch.persistent
     try:
         claimed = _claim(parts, planned, scope)
+        visit = _visit_folder(parts, scheduler, planned, claimed, scope)
+        call = _fit_to_folder(planned, claimed, visit) if visit else planned.call
 
         # All of a large run is shown through a view, which must be in the slot before the launch. Fewer files are
         # linked in afterwards, so the sandbox can come from the pool. Both ways check the files for damage.
-        if terms.reads_store and selection is None and claimed.store.is_large:
+        if reads_store and selection is None and claimed.store.is_large:
             snapshot = claimed.store.lend()
-        box = _get_sandbox(parts, scheduler, planned, snapshot.view if snapshot else None)
+        box = _get_sandbox(parts, scheduler, planned, snapshot.view if snapshot else None, visit, scope)
         resources = box.resources
         if isinstance(box, LaunchFailed):
             raise box.error
-        if terms.reads_store and snapshot is None:
+        if reads_store and snapshot is None:
             snapshot = claimed.store.link_into(box.slot.input, selection)
         request.control.report_progress("hold", uid=box.slot.uid, pid=box.gate.pid, cgroup=box.compute.name)
 
@@ -43,7 +51,7 @@ def hold(parts: Parts, scheduler: Scheduler, planned: Planned, scope: ExitStack)
     except Exception as error:
         ending = as_ending(error, request.dispatch.key)
         parts.readiness.needs_trial |= ending.reason in _HOST_FAILURES
-        return NeverRan(request, admitted.catalog, ending, admitted.clearance, claimed, snapshot, resources)
+        return NeverRan(request, admitted.catalog, ending, admitted.clearance, claimed, snapshot, resources, visit)
 
     confinement = Confinement(
         bwrap=box.bwrap,
@@ -55,7 +63,8 @@ def hold(parts: Parts, scheduler: Scheduler, planned: Planned, scope: ExitStack)
         network="proxy-only" if proxy else "off",
         proxy=proxy,
     )
-    return Held(planned, claimed, snapshot, box, confinement, resources)
+    parcel = scope.enter_context(parts.stores.outbox.filling(request.dispatch.key)) if admitted.kind.sends else None
+    return Held(planned, claimed, snapshot, box, confinement, resources, call, visit, parcel)
 
 
 def _claim(parts: Parts, planned: Planned, scope: ExitStack) -> Claimed:
@@ -68,10 +77,44 @@ def _claim(parts: Parts, planned: Planned, scope: ExitStack) -> Claimed:
     return Claimed(store, claim)
 
 
-def _get_sandbox(parts: Parts, scheduler: Scheduler, planned: Planned, view: View | None) -> AtGate | LaunchFailed:
+def _visit_folder(
+    parts: Parts, scheduler: Scheduler, planned: Planned, claimed: Claimed, scope: ExitStack
+) -> Visit | None:
+    use, caps, store = planned.admitted.kind.folder_use, planned.admitted.terms.folder, claimed.store
+    # One of its processes may still be writing, and could race a scan, or the removal by a closing.
+    if store.index.has_folder and not scheduler.is_clean(planned.admitted.request.dispatch.key):
+        message = "An earlier operation that may have had this folder is still being cleaned up. Try again shortly."
+        raise Ending(Reason.HOST_NOT_READY, message)
+    if use is FolderUse.NONE or caps is None:
+        scheduler.take_spare(planned.admitted.request.dispatch.key, None)  # a closing leaves none behind
+        return None
+    parts.stores.outbox.drop_sent(store.key)
+    folder = scope.enter_context(parts.folders.open(store.key))
+    return visits.begin(folder, store, parts.stores.budget, use, caps, scope)
+
+
+def _fit_to_folder(planned: Planned, claimed: Claimed, visit: Visit) -> ShellCall:
+    if planned.admitted.request.dispatch.expect_tree_hash not in (None, visit.tree_hash):
+        raise tree_changed()
+    call = planned.admitted.kind.fit(planned.call, visit.found)
+    if visit.use is not FolderUse.READS:
+        claimed.claim.flush()
+    return call
+
+
+def _get_sandbox(
+    parts: Parts, scheduler: Scheduler, planned: Planned, view: View | None, visit: Visit | None, scope: ExitStack
+) -> AtGate | LaunchFailed:
     admitted = planned.admitted
     catalog, bwrap, request = admitted.catalog, admitted.clearance.bwrap, admitted.request
-    if view is None and (waiting := scheduler.take_from_pool(catalog, planned.profile, bwrap)):
+    if visit:
+        order = SpareOrder(catalog, planned.profile, bwrap, visit.folder.top.lstat().st_ino)
+        waiting = scheduler.take_spare(request.dispatch.key, order)
+        if visit.use is FolderUse.ANYTHING:
+            scope.callback(scheduler.order_spare, request.dispatch.key, order)
+    else:
+        waiting = None if view else scheduler.take_from_pool(catalog, planned.profile, bwrap)
+    if waiting:
         return waiting
     with parts.launches[request.dispatch.org_id]:
-        return launch(parts, catalog, planned.profile, bwrap, request.control, view)
+        return launch(parts, catalog, planned.profile, bwrap, request.control, view, visit.folder if visit else None)

@@ -3,6 +3,7 @@
 `hold` does this for an operation. The pool and the host's trial do it for sandboxes that belong to nobody.
 """
 
+import contextlib
 from dataclasses import dataclass, replace
 
 from hw_spec.limits import AppliedLimits
@@ -14,6 +15,7 @@ from hw_supervisor.operation.values import AtGate, Resources
 from hw_supervisor.policy.caps import Caps
 from hw_supervisor.policy.endings import Ending
 from hw_supervisor.policy.profile import Profile
+from hw_supervisor.resources.folders import Folder
 from hw_supervisor.runtimes.catalog import Catalog
 from hw_supervisor.sandbox.process import Sandbox
 from hw_supervisor.store.views import View
@@ -27,15 +29,24 @@ class LaunchFailed:
 
 
 def launch(
-    parts: Parts, catalog: Catalog, profile: Profile, bwrap: Bwrap, control: Control, view: View | None = None
+    parts: Parts,
+    catalog: Catalog,
+    profile: Profile,
+    bwrap: Bwrap,
+    control: Control,
+    view: View | None = None,
+    folder: Folder | None = None,
 ) -> AtGate | LaunchFailed:
-    """The slot's input is `view` if there is one, and else an empty folder that can be filled until `go`."""
+    """The slot's input is `view` if there is one, and else an empty folder that can be filled until `go`.
+
+    A sandbox that is given a lasting `folder` runs under that folder's uid.
+    """
     acquired = Resources()
     try:
         if isinstance(parts.seccomp, str):
             raise Ending(Reason.SECCOMP_FAILED, f"There is no seccomp filter: {parts.seccomp}.")
         _require_unchanged(parts, bwrap)
-        acquired = replace(acquired, uid=(uid := parts.uids.acquire()))
+        acquired = replace(acquired, uid=(uid := parts.uids.share(folder.uid) if folder else parts.uids.acquire()))
         acquired = replace(acquired, slot=(slot := parts.slots.acquire(uid)))
         slot.populate(catalog.folder / profile.etc_name, parts.root.runtime / "bin")
         if view:
@@ -45,11 +56,12 @@ def launch(
         acquired = replace(acquired, compute=(compute := parts.compute.acquire(uid)))
 
         argv = (str(bwrap.binary.path), *profile.arguments)
-        sandbox = Sandbox(parts.launcher, argv, parts.seccomp, slot.fd, uid, compute.cgroup)
-        acquired = replace(acquired, processes=sandbox)
-        control.wake_with(sandbox.wake)
-        control.raise_if_stopped()
-        gate = sandbox.await_gate()
+        with slot.linking_to(folder.top) if folder else contextlib.nullcontext():
+            sandbox = Sandbox(parts.launcher, argv, parts.seccomp, slot.fd, uid, compute.cgroup)
+            acquired = replace(acquired, processes=sandbox)
+            control.wake_with(sandbox.wake)
+            control.raise_if_stopped()
+            gate = sandbox.await_gate()
         control.raise_if_stopped()
         if gate is None:
             raise sandbox.launch_failure()

@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from hw_spec.config import SupervisorConfig
 from hw_spec.dispatch import OperationKey
@@ -18,6 +18,7 @@ from hw_supervisor.network.path import Network
 from hw_supervisor.operation.values import AtGate, Request, Resources
 from hw_supervisor.policy.profile import Profile
 from hw_supervisor.resources import Compute, Disk
+from hw_supervisor.resources.folders import Folders
 from hw_supervisor.resources.slots import Slots
 from hw_supervisor.resources.uids import LeasedUids, OwnUid
 from hw_supervisor.runtimes.catalog import Catalog, CurrentCatalog
@@ -46,6 +47,7 @@ class Parts:
     seccomp: Filter | str
     uids: LeasedUids | OwnUid
     slots: Slots
+    folders: Folders
     compute: Compute
     disk: Disk
     network: Network
@@ -61,14 +63,36 @@ class Parts:
         return sorted((*self.uids.unenforced, *self.compute.unenforced, *self.disk.unenforced))
 
 
+class SpareOrder(NamedTuple):
+    """All that a sandbox on a lasting folder is launched with."""
+
+    catalog: Catalog
+    profile: Profile
+    bwrap: Bwrap
+    #: A waiting sandbox's mount keeps this number from going to another folder.
+    folder_inode: int
+
+
 class Scheduler(Protocol):
     """What an operation needs from `scheduling/`."""
+
+    def turn(self, request: Request) -> AbstractContextManager[None]:
+        """Waits until the earlier operations on this run's lasting folder are over. Raises like `place`."""
+
+    def is_clean(self, key: OperationKey) -> bool:
+        """Whether nothing is left of any earlier operation that may have been this run's."""
 
     def place(self, request: Request, memory_bytes: int) -> AbstractContextManager[None]:
         """Waits for a place among the running operations. Raises Refusal, or the order to stop."""
 
     def take_from_pool(self, catalog: Catalog, profile: Profile, bwrap: Bwrap) -> AtGate | None:
         """A sandbox that was started ahead of time with exactly these, if one waits. It is given out only once."""
+
+    def order_spare(self, key: OperationKey, order: SpareOrder) -> None:
+        """Has a sandbox started ahead of time for the next operation on this run's lasting folder."""
+
+    def take_spare(self, key: OperationKey, wanted: SpareOrder | None) -> AtGate | None:
+        """That sandbox, if it waits and is the one that is wanted. Any other is thrown away."""
 
     def retry_cleanup(self, key: OperationKey | None, left: Resources, failure: str) -> None:
         """Takes over what could not be released, and goes on trying."""

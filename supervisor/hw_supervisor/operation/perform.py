@@ -28,8 +28,8 @@ from hw_supervisor.operation.values import Attested, Finished, NeverRan, Output,
 
 def perform(parts: Parts, scheduler: Scheduler, request: Request) -> Attested:
     """Returns the signed result, or raises Refusal if nothing has run and nothing has been recorded."""
-    # `scope` holds what must last until the result is kept: the place among the running operations, the open store
-    # and the claim. None of those is part of the sandbox, which `release` gives back and checks.
+    # `scope` holds what must last until the result is kept: the place among the running operations, the open store,
+    # the claim and the folder's turn. None of those is part of the sandbox, which `release` gives back and checks.
     with ExitStack() as scope:
         over = _until_over(parts, scheduler, request, scope)
         return attest(parts, release(parts, scheduler, over), scope)

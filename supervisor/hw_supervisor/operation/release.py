@@ -14,6 +14,7 @@ from hw_supervisor import linux
 from hw_supervisor.host.readiness import Clearance
 from hw_supervisor.operation.parts import Parts, Scheduler
 from hw_supervisor.operation.values import Claimed, Confinement, Finished, Held, NeverRan, Output, Request, Resources
+from hw_supervisor.operation.visit import TreeEvidence
 from hw_supervisor.policy.endings import Ending
 from hw_supervisor.resources import Lease
 from hw_supervisor.runtimes.catalog import Catalog
@@ -37,13 +38,16 @@ class Released:
     snapshot: Snapshot | None = None
     confinement: Confinement | None = None
     output: Output = field(default_factory=Output)
+    tree: TreeEvidence | None = None
 
 
 def release(parts: Parts, scheduler: Scheduler, over: Finished | NeverRan) -> Released:
     """An operation whose cleanup fails is never `ok`."""
     if isinstance(over, NeverRan):
         cleanup, failure = _give_back(parts, scheduler, over.request, over)
-        return Released(over.request, over.catalog, over.ending, cleanup, failure, over.clearance, over.claimed)
+        observed = over.clearance, over.claimed
+        tree = over.visit.untouched if over.visit else None
+        return Released(over.request, over.catalog, over.ending, cleanup, failure, *observed, tree=tree)
 
     held, admitted, ending = over.held, over.held.planned.admitted, over.ending
     cleanup, failure = _give_back(parts, scheduler, admitted.request, held)
@@ -61,6 +65,7 @@ def release(parts: Parts, scheduler: Scheduler, over: Finished | NeverRan) -> Re
         snapshot=held.snapshot,
         confinement=held.confinement,
         output=over.output,
+        tree=over.output.tree or (TreeEvidence(held.visit.tree_hash) if held.visit else None),
     )
 
 

@@ -17,6 +17,7 @@ from hw_supervisor.operation import streamed
 from hw_supervisor.operation.parts import Parts
 from hw_supervisor.operation.release import Released
 from hw_supervisor.operation.values import Confinement, Output, SignedResult
+from hw_supervisor.operation.visit import TreeEvidence
 from hw_supervisor.policy.admission import requested_network
 from hw_supervisor.sandbox.streams import Capture
 
@@ -24,11 +25,12 @@ from hw_supervisor.sandbox.streams import Capture
 def sign(parts: Parts, released: Released, duration_ms: int) -> SignedResult:
     """The receipt signs every other field.
 
-    The streams, the payload, the lists of files and hosts, `inputHash` and the messages could tell a secret. The
-    receipt has a seal in place of each: an HMAC of its value, keyed with the dispatch's nonce.
+    The streams, the payload, the lists of files and hosts, the files' hashes and the messages could tell a secret.
+    The receipt has a seal in place of each: an HMAC of its value, keyed with the dispatch's nonce.
     """
     dispatch = released.request.dispatch
     turn = parts.turns[dispatch.org_id]
+    unenforced = sorted([*parts.unenforced, *(parts.disk.unenforced_on_folder if dispatch.persistent else ())])
 
     def seal(name: str, value: object, nonce: str | None) -> str:
         return receipt.seal_pieces(name, streamed.canonical(value, turn), nonce)
@@ -37,10 +39,11 @@ def sign(parts: Parts, released: Released, duration_ms: int) -> SignedResult:
         "schemaVersion": versions.NEWEST,
         **_outcome(parts, released, duration_ms),
         **_output(released.output, turn),
+        **_tree(released.tree),
         **_build(parts, released),
         **_confinement(released.confinement),
         # Outside development, a host that cannot enforce something launches nothing, and so leaves nothing unenforced.
-        "unenforced": parts.unenforced if released.confinement or parts.config.mode == "development" else [],
+        "unenforced": unenforced if released.confinement or parts.config.mode == "development" else [],
         "landlock": _landlock(released),
         **_cleanup(parts, released),
     }
@@ -87,8 +90,19 @@ def _output(output: Output, turn: Lock) -> dict[str, Any]:
 def _stream(name: str, capture: Capture | None, turn: Lock) -> dict[str, Any]:
     if capture is None:
         return {name: "", f"{name}Base64": None, f"{name}Truncated": False}
-    text, exact = streamed.text_and_base64(capture.spool, capture.truncated, turn)
+    text, exact = streamed.text_and_base64(capture.spool, capture.lacks_end, turn)
     return {name: text, f"{name}Base64": exact, f"{name}Truncated": capture.truncated}
+
+
+def _tree(tree: TreeEvidence | None) -> dict[str, Any]:
+    """All null for a run without a lasting folder, and for an operation that ended before its folder was scanned."""
+    return {
+        "treeHashBefore": tree and tree.before,
+        "treeHashAfter": tree and tree.after,
+        "changes": [change.to_wire() for change in tree.changes] if tree and tree.changes is not None else None,
+        "changesOmitted": tree and tree.changes_omitted,
+        "folderLimits": tree and tree.limits and tree.limits.to_wire(),
+    }
 
 
 def _build(parts: Parts, released: Released) -> dict[str, Any]:

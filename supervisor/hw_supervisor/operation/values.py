@@ -20,6 +20,7 @@ from hw_supervisor.network.path import ProxyPath
 from hw_supervisor.operation.control import Control
 from hw_supervisor.operation.export import Exported
 from hw_supervisor.operation.kinds.base import Kind
+from hw_supervisor.operation.visit import TreeEvidence, Visit
 from hw_supervisor.policy.admission import Terms
 from hw_supervisor.policy.endings import Ending
 from hw_supervisor.policy.profile import Profile
@@ -30,6 +31,7 @@ from hw_supervisor.runtimes.catalog import Catalog
 from hw_supervisor.sandbox.gate import Gate
 from hw_supervisor.sandbox.process import Sandbox, Streams
 from hw_supervisor.sandbox.streams import Capture
+from hw_supervisor.store.outbox import Parcel
 from hw_supervisor.store.outcomes import Claim
 from hw_supervisor.store.run_store import RunStore, Snapshot
 
@@ -122,8 +124,8 @@ class AtGate:
 class Claimed:
     """The dispatch is recorded in its run's store. From here on it is not run a second time.
 
-    The claim is flushed before the operation uses the network or its files are kept. So a power cut can lose only
-    the claim of an operation that changed nothing.
+    The claim is flushed before the operation uses the network, can write to a lasting folder, or has its files kept.
+    So a power cut can lose only the claim of an operation that changed nothing.
     """
 
     store: RunStore
@@ -157,6 +159,11 @@ class Held:
     confinement: Confinement
     #: Those of `box`, and the proxy path if there is one.
     resources: Resources
+    #: What the shell is asked: the planned call, fitted to the lasting folder if there is one.
+    call: ShellCall
+    visit: Visit | None
+    #: Takes the stdout of a kind whose content is fetched afterwards.
+    parcel: Parcel | None
 
 
 @dataclass(frozen=True)
@@ -185,6 +192,7 @@ class Output:
     exported: Exported = field(default_factory=Exported)
     usage: Usage = field(default_factory=Usage)
     egress: EgressReport | None = None
+    tree: TreeEvidence | None = None
     #: Whether it closed its run.
     closed_run: bool = False
 
@@ -209,6 +217,7 @@ class NeverRan:
     claimed: Claimed | None = None
     snapshot: Snapshot | None = None
     resources: Resources = field(default_factory=Resources)
+    visit: Visit | None = None
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ from hw_spec import allowlist
 from hw_spec.dispatch import Dispatch, Network
 from hw_spec.egress import EgressPolicy
 from hw_spec.errors import InputError
-from hw_spec.limits import LimitOverrides, Limits
-from hw_spec.manifest import Manifest, OperationEntry, Runtime
+from hw_spec.limits import FolderLimitOverrides, FolderLimits, LimitOverrides, Limits
+from hw_spec.manifest import FolderPolicy, Manifest, OperationEntry, Runtime
 from hw_spec.reasons import Reason
 from hw_spec.text import quoted, suggest
 from hw_supervisor.policy.caps import Caps
 from hw_supervisor.policy.endings import Ending
+from hw_supervisor.policy.folder import FolderCaps, FolderUse
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Terms:
     caps: Caps
     reads_store: bool
     writes_store: bool
+    #: What the run's lasting folder may hold. None for a run without one, and if the manifest offers none.
+    folder: FolderCaps | None
 
 
 def handler_of(op: str, manifest: Manifest, handlers: Collection[str]) -> str:
@@ -54,11 +57,12 @@ def terms(dispatch: Dispatch, manifest: Manifest, program: str | None) -> Terms:
         raise Ending(Reason.UNKNOWN_RUNTIME, f"runtime: there is no {quoted(name)}; {advice}")
     runtime = None if program is None else manifest.runtimes[name]
     try:
-        allowed = allowlist.narrow(runtime, dispatch.executable_allowlist)
+        allowed = allowlist.narrow(runtime, dispatch.executable_allowlist, dispatch.persistent)
     except InputError as error:
         raise Ending(Reason.ALLOWLIST_WIDENED, str(error)) from None
+    folder = manifest.folder if dispatch.persistent else None
     network = _network(dispatch.op, requested_network(dispatch, manifest), entry)
-    limits = _limits(dispatch.limits or LimitOverrides(), manifest, runtime)
+    limits = _limits(dispatch.limits or LimitOverrides(), manifest, runtime or folder)
     if program is not None:
         try:
             allowed.require(program)
@@ -73,7 +77,26 @@ def terms(dispatch: Dispatch, manifest: Manifest, program: str | None) -> Terms:
         caps=Caps(limits, manifest.workspace),
         reads_store=entry.workspace != "write",
         writes_store=entry.workspace != "read",
+        folder=_folder(dispatch.folder_limits, folder) if folder else None,
     )
+
+
+def require_folder(use: FolderUse, terms: Terms) -> None:
+    if use is not FolderUse.NONE and terms.folder is None:
+        advice = "the operator can add a [folder] table, as in `hw-supervisor manifest --mode development`"
+        raise Ending(Reason.INVALID_ARGS, f"persistent: this worker's manifest offers no lasting folder; {advice}.")
+    if use in (FolderUse.READS, FolderUse.ANYTHING) and not terms.reads_store:
+        raise Ending(Reason.INVALID_ARGS, "op: the manifest does not let this operation read the run's files.")
+
+
+def require_env(names: Collection[str], dispatch: Dispatch, terms: Terms) -> None:
+    if names and dispatch.schema_version == 1:
+        raise Ending(Reason.INVALID_ARGS, "args.env: no environment is passed through in schemaVersion 1.")
+    offered = terms.runtime.dispatch_env if terms.runtime else []
+    for name in names:
+        if name not in offered:
+            advice = suggest(name, offered) if offered else "it has none, and only the operator can add them"
+            raise Ending(Reason.ENV_NOT_ALLOWED, f"args.env: the runtime's dispatchEnv lacks {quoted(name)}; {advice}")
 
 
 def requested_network(dispatch: Dispatch, manifest: Manifest) -> Network:
@@ -88,11 +111,21 @@ def _network(op: str, network: Network, entry: OperationEntry) -> Network:
     return network
 
 
-def _limits(asked: LimitOverrides, manifest: Manifest, runtime: Runtime | None) -> Limits:
-    limits = (manifest.limits.overridden(runtime.limits) if runtime else manifest.limits).overridden(asked)
+def _limits(asked: LimitOverrides, manifest: Manifest, defaults: Runtime | FolderPolicy | None) -> Limits:
+    limits = (manifest.limits.overridden(defaults.limits) if defaults else manifest.limits).overridden(asked)
     if above := limits.above(manifest.ceilings):
         advice = "; ".join(f"limits.{name}: ask for at most {ceiling}" for name, ceiling in above.items())
         raise Ending(Reason.LIMIT_ABOVE_CEILING, f"{advice}. Only the operator can raise a ceiling.")
     # No part of the workspace can hold more than the whole.
     parts = ("workspace_output_max_bytes", "workspace_logs_max_bytes")
     return limits.model_copy(update={p: min(getattr(limits, p), limits.workspace_max_bytes) for p in parts})
+
+
+def _folder(asked: FolderLimitOverrides | None, policy: FolderPolicy) -> FolderCaps:
+    ceilings = FolderLimits(max_bytes=policy.max_bytes, max_entries=policy.max_entries)
+    limits = ceilings.model_copy(update=asked.model_dump(by_alias=False, exclude_none=True) if asked else None)
+    for name, ceiling in ceilings.to_wire().items():
+        if limits.to_wire()[name] > ceiling:
+            advice = f"ask for at most {ceiling}. Only the operator can raise a ceiling."
+            raise Ending(Reason.LIMIT_ABOVE_CEILING, f"folderLimits.{name}: {advice}")
+    return FolderCaps(ceilings, limits)

@@ -15,7 +15,7 @@ TREES: tuple[Tree, ...] = ("output", "logs")
 
 #: Hard limits lie this far above the caps. A refused write can leave usage below its limit, so
 #: only usage that may pass the cap shows that a program tried to.
-CAP_MARGIN_BYTES = MIB
+CAP_MARGIN_BYTES, INODE_MARGIN = MIB, 16
 
 
 def whole_blocks(size: int) -> int:

@@ -49,6 +49,13 @@ def stores_full() -> Ending:
     )
 
 
+def store_lost(cause: str) -> Ending:
+    return Ending(
+        Reason.RUN_STORE_LOST,
+        f"storeId: this run's files are not here: {cause}. Start a new run, and write its inputs again.",
+    )
+
+
 def sandbox_died() -> Ending:
     return Ending(Reason.SANDBOX_DIED, "The sandbox gave no report: something outside killed it. Use a new opId.")
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from hw_spec.hashing import canonical_digest
+from hw_spec.tree import FOLDER_PATH
 from hw_supervisor.policy.caps import CAP_MARGIN_BYTES, whole_blocks
+from hw_supervisor.policy.folder import Access
 
 SANDBOX_UID = 1000
 HOME = "/workspace/tmp/home"
@@ -15,6 +17,8 @@ HOSTNAME = "sandbox"
 TMPFS_PATHS = ("/tmp", "/workspace/tmp", "/dev/shm")
 #: Descriptor 3 is the control socket, and 4 is the gate.
 SECCOMP_FD = 5
+#: In a slot, until bwrap has followed it: the link to the run's lasting folder.
+FOLDER_LINK = "input/run"
 
 #: The files of /etc that every sandbox has.
 ETC_FILES = {
@@ -69,7 +73,7 @@ class Profile:
 
 
 @lru_cache(maxsize=256)
-def build(root: RuntimeRoot, copies_hash: str | None, workspace_max_bytes: int) -> Profile:
+def build(root: RuntimeRoot, copies_hash: str | None, workspace_max_bytes: int, folder: Access | None) -> Profile:
     """`copies_hash` covers what was copied into this runtime's /etc. It is None if nothing was."""
     size = str(whole_blocks(workspace_max_bytes) + CAP_MARGIN_BYTES)
     mounts = ["--proc", "/proc", "--dev", "/dev"]
@@ -78,6 +82,8 @@ def build(root: RuntimeRoot, copies_hash: str | None, workspace_max_bytes: int) 
     mounts += ["--dir", HOME, "--ro-bind", "etc", "/etc", "--ro-bind", "bin", "/runtime/bin"]
     mounts += ["--ro-bind", "input", "/workspace/input"]
     mounts += ["--bind", "output", "/workspace/output", "--bind", "logs", "/workspace/logs"]
+    if folder:
+        mounts += ["--bind" if folder == "write" else "--ro-bind", FOLDER_LINK, FOLDER_PATH]
     for bind in root.binds:
         mounts += ["--ro-bind", bind.source, bind.target]
     for link in root.links:
@@ -93,6 +99,8 @@ def build(root: RuntimeRoot, copies_hash: str | None, workspace_max_bytes: int) 
         "--write": ["/workspace/output", "/workspace/logs", *TMPFS_PATHS],
         "--show": ["/proc/self/ns/net", "/proc", *TMPFS_PATHS],
     }
+    if folder:
+        rules["--write" if folder == "write" else "--run"].append(FOLDER_PATH)
     init = [
         "/runtime/bin/sandbox-init",
         *(word for flag, paths in rules.items() for path in paths for word in (flag, path)),

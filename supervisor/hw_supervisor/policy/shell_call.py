@@ -36,7 +36,7 @@ class ShellCall:
         return json.dumps({self.handler: request}, ensure_ascii=False).encode()
 
 
-def launch(terms: Terms, argv: list[str], cwd: str, stdin: bytes) -> ShellCall:
+def launch(terms: Terms, argv: list[str], cwd: str, stdin: bytes, env: dict[str, str] | None = None) -> ShellCall:
     """The call that runs a program. Without a runtime, its allowlist is empty and the shell refuses it."""
     runtime = terms.runtime
     request = {
@@ -47,7 +47,14 @@ def launch(terms: Terms, argv: list[str], cwd: str, stdin: bytes) -> ShellCall:
         "helpers": [*runtime.helpers, *_LOADERS] if runtime else [],
         "rlimits": _RLIMITS,
     }
-    return ShellCall("exec_argv", request, stdin, _environment(runtime, terms.caps.limits) if runtime else {})
+    environment = _environment(runtime, terms.caps.limits) | (env or {}) if runtime else {}
+    return ShellCall("exec_argv", request, stdin, environment)
+
+
+def guest_argv(package: str) -> list[str]:
+    """Runs a package of `hw_guest`. Nothing in the workspace or the environment can change what it imports."""
+    code = f"import sys; sys.path.append('/runtime/bin'); import hw_guest.{package}.__main__"
+    return ["python3", "-I", "-S", "-c", code]
 
 
 def _environment(runtime: Runtime, limits: Limits) -> dict[str, str]:

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from hw_spec.limits import Limits
+from hw_spec.limits import FolderLimits, Limits
 from hw_spec.manifest import StorePolicy
 from hw_spec.result import Usage
 from hw_supervisor.linux.launcher import Exit
 from hw_supervisor.policy.caps import Caps, Tree
+from hw_supervisor.policy.folder import Size
+from hw_supervisor.resources.folder_walker import FolderWalker
 from hw_supervisor.resources.helper import HelperCgroup
 from hw_supervisor.resources.slots import Slot
 
@@ -89,15 +91,36 @@ class DiskLease(Lease, Protocol):
         """Raises the Ending for a cap that has been passed."""
 
 
+class FolderQuota(Protocol):
+    """The limit on what one lasting folder may hold."""
+
+    def limit(self, limits: FolderLimits) -> FolderLimits:
+        """Applies the limits, and reads them back."""
+
+    def counted(self) -> Size:
+        """What the kernel has counted. Nothing, where it keeps no count."""
+
+    def poll(self, most: Size) -> Size:
+        """The folder's size while a program runs in it. It need be exact only up to `most`."""
+
+
 class Disk(Protocol):
     unenforced: tuple[str, ...]
+    #: The same, for an operation on a lasting folder.
+    unenforced_on_folder: tuple[str, ...]
 
     def acquire(self, slot: Slot) -> DiskLease: ...
 
     def limit_store(self, folder: Path, policy: StorePolicy) -> None: ...
 
+    def prepare_folder(self, home: Path) -> None:
+        """For the empty folder that will hold a lasting one."""
+
+    def folder_quota(self, home: Path, walker: FolderWalker) -> FolderQuota | None:
+        """None if it was not prepared in this mode."""
+
     def sweep(self) -> Lease | None:
         """The quotas that an earlier supervisor's slots left, if there are any."""
 
     def release_unused_stores(self) -> None:
-        """Lifts the quotas of stores that are gone."""
+        """Lifts the quotas of stores and lasting folders that are gone."""

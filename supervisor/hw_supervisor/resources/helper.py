@@ -25,7 +25,7 @@ class HelperFailed(OSError):
 
 
 class Helper:
-    """Runs one program at a time in one slot."""
+    """Runs one program at a time in one slot, or beside one lasting folder."""
 
     def __init__(
         self, launcher: Launcher, make_cgroup: Callable[[int | None], HelperCgroup], slot: int, uid: int | None
@@ -38,14 +38,16 @@ class Helper:
         self._cgroup: HelperCgroup | None = None
 
     @contextlib.contextmanager
-    def run(self, argv: Sequence[str], stdin: int | None = None, seconds: int | None = None) -> Iterator[BinaryIO]:
+    def run(
+        self, argv: Sequence[str], stdin: int | None = None, seconds: int | None = None, may_be_silent: bool = False
+    ) -> Iterator[BinaryIO]:
         """Gives the program's stdout, which the caller reads to its end. Raises HelperFailed unless it exits 0."""
         self.release()
         with contextlib.ExitStack() as stack:
             stack.callback(self.release)
             errors = stack.enter_context(open(linux.memfd("errors"), "r+b", buffering=0)).fileno()
             ours, theirs = map(stack.enter_context, socket.socketpair())
-            ours.settimeout(HELPER_SECONDS)
+            ours.settimeout(silence := seconds + _DYING_SECONDS if seconds and may_be_silent else HELPER_SECONDS)
             self._cgroup = self._make_cgroup(self._uid)
             fds, timeout_ms = (
                 (errors if stdin is None else stdin, theirs.fileno(), errors),
@@ -59,7 +61,7 @@ class Helper:
                 with contextlib.suppress(EOFError), ours.makefile("rb") as stream:
                     yield stream
             except TimeoutError:
-                raise HelperFailed(f"a helper was silent for {HELPER_SECONDS} s") from None
+                raise HelperFailed(f"a helper was silent for {silence} s") from None
             ours.close()
             child.wait(timeout_ms / 1000 + _DYING_SECONDS)
             if child.exit is None or child.exit.code != 0:

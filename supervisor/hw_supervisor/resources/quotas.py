@@ -16,18 +16,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from hw_spec.limits import FolderLimits
 from hw_spec.manifest import StorePolicy
 from hw_spec.reasons import Reason
 from hw_supervisor import linux
 from hw_supervisor.locks import KeyedLocks
-from hw_supervisor.policy.caps import CAP_MARGIN_BYTES, TREES, Caps, Tree, whole_blocks
+from hw_supervisor.policy.caps import CAP_MARGIN_BYTES, INODE_MARGIN, TREES, Caps, Tree, whole_blocks
 from hw_supervisor.policy.endings import Ending
 from hw_supervisor.policy.findings import ENFORCING, Finding
+from hw_supervisor.policy.folder import Size
 from hw_supervisor.resources import Applied, Lease
+from hw_supervisor.resources.folder_walker import FolderWalker
 from hw_supervisor.resources.slots import Slot
 
 _SLOT_IDS, _STORE_IDS = 16_384, 1_000_000
-_INODE_MARGIN = 16
+#: A lasting folder's project also has the folder itself, and the one that holds it.
+_OWN = Size(2 * linux.BLOCK_BYTES, 2)
 
 _Q_GETQUOTA, _Q_SETQUOTA, _Q_GETNEXTQUOTA, _Q_XGETQSTAT = 0x800007, 0x800008, 0x800009, 0x5805
 _PRJQUOTA = 2
@@ -117,6 +121,7 @@ def _join_project(fd: int, project: int) -> None:
 
 class Quotas:
     unenforced: tuple[str, ...] = ()
+    unenforced_on_folder: tuple[str, ...] = ()
 
     def __init__(self, sandbox_root: Path, first_id: int) -> None:
         self._fd = os.open(sandbox_root, linux.FOLDER)
@@ -164,9 +169,18 @@ class Quotas:
                 if os.listdir(fd):
                     return  # made in development mode: its files could not be linked across projects
                 project = self._claim(fd, self._store_ids)
-        inodes = 2 * policy.max_entries + _INODE_MARGIN
+        inodes = 2 * policy.max_entries + INODE_MARGIN
         size = 2 * policy.max_bytes + inodes * linux.BLOCK_BYTES
         self.write(project, Quota(hard_kib=size // 1024, hard_inodes=inodes))
+
+    def prepare_folder(self, home: Path) -> None:
+        with _opened(home) as fd:
+            self._claim(fd, self._store_ids)
+
+    def folder_quota(self, home: Path, walker: FolderWalker) -> "FolderProject | None":
+        with _opened(home) as fd:
+            project = _project_of(fd)
+        return FolderProject(self, project) if project in self._store_ids else None
 
     def lift(self, projects: Iterable[int]) -> None:
         """Raises OSError unless the kernel then shows no limit for any of them."""
@@ -223,7 +237,7 @@ class SlotQuotas:
         for tree, project in self._projects.items():
             cap, inodes = whole_blocks(caps.max_bytes(tree)), caps.workspace.max_entries + 1
             hard = cap + CAP_MARGIN_BYTES
-            self._quotas.write(project, Quota(hard // 1024, cap // 1024, 0, inodes + _INODE_MARGIN, inodes))
+            self._quotas.write(project, Quota(hard // 1024, cap // 1024, 0, inodes + INODE_MARGIN, inodes))
             applied[f"workspace_{tree}_max_bytes"] = self._quotas.read(project).soft_kib * 1024
         return applied
 
@@ -240,3 +254,27 @@ class SlotQuotas:
         for tree, project in list(self._projects.items()):
             self._quotas.lift([project])
             del self._projects[tree]
+
+
+@dataclass(frozen=True)
+class FolderProject:
+    quotas: Quotas
+    project: int
+
+    def limit(self, limits: FolderLimits) -> FolderLimits:
+        """There is no soft limit, since one that stayed passed for a week would begin to refuse."""
+        self.quotas.require_enforced()
+        hard = Size(whole_blocks(limits.max_bytes), limits.max_entries + _OWN.entries).with_margin()
+        self.quotas.write(self.project, Quota(hard_kib=hard.bytes // 1024, hard_inodes=hard.entries))
+        quota = self.quotas.read(self.project)
+        return FolderLimits(
+            max_bytes=quota.hard_kib * 1024 - CAP_MARGIN_BYTES,
+            max_entries=quota.hard_inodes - INODE_MARGIN - _OWN.entries,
+        )
+
+    def counted(self) -> Size:
+        quota = self.quotas.read(self.project)
+        return Size(max(0, quota.used_bytes - _OWN.bytes), quota.used_inodes - _OWN.entries)
+
+    def poll(self, most: Size) -> Size:
+        return self.counted()

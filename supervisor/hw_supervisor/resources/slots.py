@@ -20,6 +20,7 @@ from hw_spec.dispatch import OperationKey
 from hw_supervisor import linux
 from hw_supervisor.locks import KeyedLocks
 from hw_supervisor.policy.caps import TREES
+from hw_supervisor.policy.profile import FOLDER_LINK
 from hw_supervisor.resources.workspace import Workspace
 
 #: Takes a descriptor of a slot, and the slot's uid.
@@ -53,6 +54,15 @@ class Slot:
         os.mkdir("input", dir_fd=self.fd)
         for name, target in (("etc", etc), ("bin", programs)):
             os.symlink(os.path.relpath(target, self.path), name, dir_fd=self.fd)
+
+    @contextlib.contextmanager
+    def linking_to(self, folder: Path) -> Iterator[None]:
+        """Shows bwrap the way to a lasting folder. The link is in `input`, which every release knows how to sweep."""
+        os.symlink(folder, FOLDER_LINK, dir_fd=self.fd)
+        try:
+            yield
+        finally:
+            os.unlink(FOLDER_LINK, dir_fd=self.fd)
 
     def hand_over(self) -> None:
         """Gives output and logs to the operation's uid. The slot stays ours; its group may only pass through it."""
@@ -134,10 +144,8 @@ class Slots:
     def sweep(self) -> Iterator[Slot]:
         """What an earlier supervisor left."""
         for path in [*self._runs.glob("*/*/*"), *self._pool.iterdir()]:
-            group = path.lstat().st_gid
-            uid = None if group == os.getegid() or not linux.is_privileged() else group
             key = None if path.parent == self._pool else OperationKey(*path.parts[-3:])
-            yield Slot(path, uid, key, self._make_workspace)
+            yield Slot(path, linux.leased_group(path), key, self._make_workspace)
         for parent in (*self._runs.glob("*/*"), *self._runs.glob("*")):
             with contextlib.suppress(OSError):
                 parent.rmdir()

@@ -1,10 +1,13 @@
-"""A host uid for each operation, so that two sandboxes never own anything in common."""
+"""A host uid for each operation and each lasting folder, so that two runs never own anything in common."""
 
 import contextlib
 import fcntl
+import itertools
 import os
+import secrets
 import struct
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,13 +46,18 @@ def _covers(name: str, uids: range) -> bool:
     return any(first <= uids[0] and uids[-1] < first + count for first, _, count in rows)
 
 
+class NoUidLeft(Exception):
+    pass
+
+
 class LeasedUids:
     unenforced: tuple[str, ...] = ()
 
     def __init__(self, uids: range) -> None:
         self._uids = uids
         self._next = 0
-        self._held: set[int] = set()
+        #: How many holders each leased uid has: a lasting folder shares its uid with the operation on it.
+        self._held: Counter[int] = Counter()
         self._mutex = threading.Lock()
         self._fd: int | None = None
 
@@ -69,23 +77,56 @@ class LeasedUids:
             for _ in self._uids:
                 uid = self._uids[self._next]
                 self._next = (self._next + 1) % len(self._uids)
-                if uid not in self._held:
-                    with contextlib.suppress(BlockingIOError):
-                        self._lock(uid, fcntl.F_WRLCK)
-                        self._held.add(uid)
-                        return uid
+                if self._take(uid):
+                    return uid
         raise OSError("every uid is leased; raise supervisor.uidCount")
+
+    def acquire_lasting(self) -> int | None:
+        """From the upper half, so that folders cannot starve operations.
+
+        At random, because another supervisor's folder keeps its uid while that supervisor is stopped.
+        """
+        upper = self._uids[(len(self._uids) + 1) // 2 :]
+        first = secrets.randbelow(len(upper) or 1)
+        with self._mutex:
+            for uid in itertools.chain(upper[first:], upper[:first]):
+                if self._take(uid):
+                    return uid
+        raise NoUidLeft
+
+    def _take(self, uid: int) -> bool:
+        if uid not in self._held:
+            with contextlib.suppress(BlockingIOError):
+                self._lock(uid, fcntl.F_WRLCK)
+                self._held[uid] = 1
+                return True
+        return False
+
+    def share(self, uid: int | None) -> int | None:
+        """Adds a holder to a folder's uid."""
+        if uid is not None:
+            self.reserve(uid)
+        return uid
+
+    def is_ours(self, uid: int) -> bool:
+        """For a uid that is held. Another supervisor may have taken it while this one was stopped."""
+        with self._mutex, contextlib.suppress(BlockingIOError):
+            self._lock(uid, fcntl.F_WRLCK)
+            return True
+        return False
 
     def reserve(self, uid: int) -> None:
         """Keeps out of use a uid that still owns something."""
         with self._mutex, contextlib.suppress(BlockingIOError):
-            self._held.add(uid)
+            self._held[uid] += 1
             self._lock(uid, fcntl.F_WRLCK)
 
     def release(self, uid: int) -> None:
         with self._mutex:
-            self._lock(uid, fcntl.F_UNLCK)
-            self._held.discard(uid)
+            self._held[uid] -= 1
+            if self._held[uid] <= 0:
+                self._lock(uid, fcntl.F_UNLCK)
+                del self._held[uid]
 
 
 class OwnUid:
@@ -96,6 +137,15 @@ class OwnUid:
 
     def acquire(self) -> int | None:
         return None
+
+    def acquire_lasting(self) -> int | None:
+        return None
+
+    def share(self, uid: int | None) -> int | None:
+        return None
+
+    def is_ours(self, uid: int) -> bool:
+        return False
 
     def reserve(self, uid: int) -> None:
         pass

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from hw_spec.limits import Limits
+from hw_spec.limits import FolderLimits, Limits
 from hw_spec.manifest import StorePolicy
 from hw_spec.reasons import Reason
 from hw_spec.result import Usage
@@ -17,7 +17,9 @@ from hw_supervisor import linux
 from hw_supervisor.linux.launcher import Exit
 from hw_supervisor.policy.caps import Caps, Tree
 from hw_supervisor.policy.endings import over_limit
+from hw_supervisor.policy.folder import Size
 from hw_supervisor.resources import Applied, ComputeLease, Init, Lease
+from hw_supervisor.resources.folder_walker import FolderWalker
 from hw_supervisor.resources.slots import Slot
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -145,14 +147,35 @@ class WatchedFolders:
         pass
 
 
+class WatchedLastingFolder:
+    def __init__(self, walker: FolderWalker) -> None:
+        self._walker = walker
+
+    def limit(self, limits: FolderLimits) -> FolderLimits:
+        return limits
+
+    def counted(self) -> Size:
+        return Size(0, 0)
+
+    def poll(self, most: Size) -> Size:
+        return self._walker.measure(most)
+
+
 class WatchedDisk:
     unenforced: tuple[str, ...] = ("workspaceQuota",)
+    unenforced_on_folder: tuple[str, ...] = ("folderQuota",)
 
     def acquire(self, slot: Slot) -> WatchedFolders:
         return WatchedFolders(slot)
 
     def limit_store(self, folder: Path, policy: StorePolicy) -> None:
         pass
+
+    def prepare_folder(self, home: Path) -> None:
+        pass
+
+    def folder_quota(self, home: Path, walker: FolderWalker) -> WatchedLastingFolder:
+        return WatchedLastingFolder(walker)
 
     def sweep(self) -> Lease | None:
         return None

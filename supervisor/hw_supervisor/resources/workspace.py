@@ -40,7 +40,7 @@ class Workspace:
     def measure(self, tree: Tree, caps: Caps) -> int:
         """The bytes in the tree. Raises the Ending for a cap that it passes. The sandbox may still be running."""
         with self.helper.run(self._argv("measure", tree, caps)) as stream:
-            last, _, size = _read_record(stream)
+            last, _, size = read_record(stream)
         if last in _CAPS_PASSED:
             raise _CAPS_PASSED[last](caps, tree)
         return size
@@ -63,7 +63,7 @@ class Workspace:
 def entries(stream: BinaryIO, tree: Tree, caps: Caps) -> Iterator[Entry]:
     """The helper applies the caps too, but it ran with the operation's uid, so they are applied again here."""
     count = total = 0
-    while (record := _read_record(stream))[0] != _COMPLETE:
+    while (record := read_record(stream))[0] != _COMPLETE:
         code, path, size = record
         if code in _CAPS_PASSED:
             raise _CAPS_PASSED[code](caps, tree)
@@ -71,18 +71,18 @@ def entries(stream: BinaryIO, tree: Tree, caps: Caps) -> Iterator[Entry]:
             raise caps.too_many(tree)
         if (total := total + size) > caps.max_bytes(tree):
             raise caps.too_large(tree)
-        content = (_read_exactly(stream, min(_PIECE_BYTES, size - start)) for start in range(0, size, _PIECE_BYTES))
+        content = (read_exactly(stream, min(_PIECE_BYTES, size - start)) for start in range(0, size, _PIECE_BYTES))
         yield Entry(_TYPES.get(code, "special_file"), path, size, content)
         for _ in content:  # whatever the caller has left unread
             pass
 
 
-def _read_record(stream: BinaryIO) -> tuple[bytes, bytes, int]:
-    code, length, size = _HEADER.unpack(_read_exactly(stream, _HEADER.size))
-    return code, _read_exactly(stream, length), size
+def read_record(stream: BinaryIO) -> tuple[bytes, bytes, int]:
+    code, length, size = _HEADER.unpack(read_exactly(stream, _HEADER.size))
+    return code, read_exactly(stream, length), size
 
 
-def _read_exactly(stream: BinaryIO, size: int) -> bytes:
+def read_exactly(stream: BinaryIO, size: int) -> bytes:
     data = stream.read(size)
     if len(data) != size:
         raise EOFError

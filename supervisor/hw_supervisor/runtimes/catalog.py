@@ -10,6 +10,7 @@ from hw_spec.config import SupervisorConfig
 from hw_spec.manifest import LoadedManifest, Manifest
 from hw_supervisor import manifests
 from hw_supervisor.policy import profile
+from hw_supervisor.policy.folder import Access
 from hw_supervisor.policy.profile import Profile, RuntimeRoot
 from hw_supervisor.runtimes import roots
 from hw_supervisor.runtimes.binds import MountPolicy
@@ -37,6 +38,7 @@ class Catalog:
     def __init__(self, checked: CheckedManifest, runtime_folder: Path) -> None:
         """Writes each runtime's /etc. That folder is removed when the last sandbox of this catalog has gone."""
         self.checked = checked
+        self.loaded = checked.loaded
         self.manifest: Manifest = checked.loaded.manifest
         self.folder = Path(tempfile.mkdtemp(prefix="manifest-", dir=runtime_folder))
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True).atexit = False
@@ -46,9 +48,9 @@ class Catalog:
         self.default_limits = self.manifest.limits.overridden(self.manifest.runtimes[name].limits)
         self.default_profile = self.profile(name, self.default_limits.workspace_max_bytes)
 
-    def profile(self, runtime: str | None, workspace_max_bytes: int) -> Profile:
-        """These two values are all that an operation can choose about its sandbox before the gate."""
-        return profile.build(self.checked.roots[runtime], self._copies[runtime], workspace_max_bytes)
+    def profile(self, runtime: str | None, workspace_max_bytes: int, folder: Access | None = None) -> Profile:
+        """These values are all that an operation can choose about its sandbox before the gate."""
+        return profile.build(self.checked.roots[runtime], self._copies[runtime], workspace_max_bytes, folder)
 
 
 @dataclass

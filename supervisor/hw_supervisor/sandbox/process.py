@@ -7,7 +7,6 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from hw_spec.reasons import Reason
 from hw_spec.text import inert
@@ -18,7 +17,7 @@ from hw_supervisor.policy.endings import Ending
 from hw_supervisor.sandbox.gate import Gate
 from hw_supervisor.sandbox.report import REPORT_MAX_BYTES
 from hw_supervisor.sandbox.seccomp import Filter
-from hw_supervisor.sandbox.streams import Capture, Feed
+from hw_supervisor.sandbox.streams import Capture, Feed, Keeping
 
 _DIAGNOSTICS_MAX_BYTES = 2000
 _LANDLOCK_FAILED = 121  # sandbox-init's exit status
@@ -112,17 +111,15 @@ class Sandbox:
         """At the gate it has nothing to say, so anything to read means that a part of it has died."""
         return self._gate is not None and not self._watch.poll(0) and not linux.readable(self._gate.pidfd, 0)
 
-    def connect(
-        self, request: bytes, stdin: bytes | Spool, spools: Path, keep: tuple[int, int], grew: Callable[[], None]
-    ) -> Streams:
-        """Prepares the streams for `go`. `keep` is how many bytes of stdout and of stderr to keep."""
+    def connect(self, request: bytes, stdin: bytes | Spool, stdout: Keeping, stderr: Keeping, report: Spool) -> Streams:
+        """Prepares the streams for `go`."""
         for feed in (Feed(self._request, request, self._end_request), Feed(self._stdin, stdin, self._end_stdin)):
             if feed.step():
                 self._follow(feed, select.POLLOUT)
         streams = Streams(
-            stdout=Capture(self._stdout, Spool(spools), keep[0], grew),
-            stderr=Capture(self._stderr, Spool(spools), keep[1], grew),
-            report=Capture(self._control.fileno(), Spool(spools), REPORT_MAX_BYTES),
+            stdout=Capture(self._stdout, stdout),
+            stderr=Capture(self._stderr, stderr),
+            report=Capture(self._control.fileno(), Keeping(report, REPORT_MAX_BYTES)),
         )
         for capture in (streams.stdout, streams.stderr, streams.report):
             self._follow(capture, select.POLLIN)
@@ -174,6 +171,8 @@ class Sandbox:
             pass
         is_gone = self.child.exit is not None or (self.child.ended and self._ends_unguarded(seconds))
         self._drain()
+        for capture in [stream for stream in self._streams.values() if isinstance(stream, Capture)]:
+            capture.finish()
         return is_gone
 
     def _ends_unguarded(self, seconds: float) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -51,13 +52,16 @@ class ShellReport(WireModel):
             return cls.from_json(data)
         return cls()
 
-    def ending(self, subject: str, launches_program: bool) -> Ending | None:
-        """None for a success. `subject` is the program or the file that a message should name."""
+    def ending(self, subject: str, launches_program: bool, wording: Mapping[str, str]) -> Ending | None:
+        """None for a success. `subject` is the program or the file that a message should name.
+
+        `wording` replaces the usual advice, for a reason or for a reason and an errno, as in "artifact_failed XDEV".
+        """
         if (self.reason, self.errno) == ("artifact_failed", "NOSPC"):  # a quota would have shown as a cap passed
             return disk_full()
         if self.reason:
-            advice = _ADVICE[self.reason].format(subject=quoted(subject), errno=f"E{self.errno}")
-            return Ending(Reason(self.reason), advice)
+            advice = wording.get(f"{self.reason} {self.errno}") or wording.get(self.reason) or _ADVICE[self.reason]
+            return Ending(Reason(self.reason), advice.format(subject=quoted(subject), errno=f"E{self.errno}"))
         if self.signal:
             killed = Ending(Reason.SIGNALED, f"The program was killed by {_signal_name(self.signal)}. See stderr.")
             return killed.adding("A host that is out of memory does that too.") if self.signal == 9 else killed

@@ -78,6 +78,10 @@ class Cleanups:
         """What is still there and may be this operation's."""
         return [each.resources for each in self._leftovers if each.key == key or (each.is_inherited and not each.key)]
 
+    def may_be_of_run(self, key: OperationKey) -> bool:
+        """Whether anything is still there that may belong to an operation of this one's run."""
+        return any(each.key[:2] == key[:2] if each.key else each.is_inherited for each in self._leftovers)
+
     def discard(self, resources: Resources) -> None:
         """Releases a sandbox that belongs to no operation."""
         left, failure = free(self._parts, resources)

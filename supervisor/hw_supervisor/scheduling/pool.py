@@ -25,7 +25,7 @@ _SHAPE_IDLE_SECONDS = 300
 #: A shape that was used this lately keeps its place, or a caller who cycles through them would keep the pool launching.
 _SHAPE_BUSY_SECONDS = 10
 #: A bind shows the folder that was there at the launch, so an operator who replaces one waits at most this long.
-_AGE_MAX_SECONDS = 60
+AGE_MAX_SECONDS = 60
 _CHECK_SECONDS = 1
 _BACKOFF_SECONDS = 2
 
@@ -112,7 +112,7 @@ class Pool:
     def _make_one_change(self) -> bool:
         """Throws one sandbox away or starts one. False if there was no need for either."""
         catalog, bwrap = self._parts.current.catalog, self._parts.readiness.survey.bwrap
-        is_blocked = self._closed or bool(self._parts.readiness.blockers(catalog.manifest))
+        is_blocked = self._closed or bool(self._parts.readiness.blockers(catalog.loaded))
         with self._mutex:
             wanted = [] if is_blocked else self._wanted(catalog)
             stale = self._take_stale(wanted, catalog, bwrap)
@@ -139,7 +139,7 @@ class Pool:
         for shape, waiting in list(self._waiting.items()):
             for box in waiting:
                 is_current = box.catalog is catalog and box.bwrap is bwrap
-                is_young = time.monotonic() - box.started_at < _AGE_MAX_SECONDS
+                is_young = time.monotonic() - box.started_at < AGE_MAX_SECONDS
                 if not (shape in wanted and is_current and is_young and box.sandbox.is_waiting()):
                     waiting.remove(box)
                     return box

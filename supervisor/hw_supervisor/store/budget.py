@@ -35,14 +35,25 @@ class Budget:
         self._by_org: Counter[str] = Counter()
         self._open: Counter[RunKey] = Counter()
         self._closed: dict[RunKey, int] = {}  # oldest first
+        self._folders: dict[RunKey, int] = {}  # counted in `_open` too
         self._mutex = threading.Lock()
 
     def room(self, org: str) -> int:
         return min(self.max_bytes - self.used_bytes, self._org_max_bytes - self._by_org[org])
 
-    def is_overdrawn(self, org: str) -> bool:
+    def is_overdrawn(self, org: str, apart_from_bytes: int = 0) -> bool:
         """Reads and cancels leave a few blocks each. They go on past the cap, so that a full run can be saved."""
-        return self.room(org) < -max(MIB, self.max_bytes // 20)
+        return self.room(org) + apart_from_bytes < -max(MIB, self.max_bytes // 20)
+
+    def folder_bytes(self, run: RunKey) -> int:
+        return self._folders.get(run, 0)
+
+    def set_folder(self, run: RunKey, size: int) -> None:
+        """Counts a run's lasting folder at the size that it now has."""
+        with self._mutex:
+            self._add(run, size - self._folders.pop(run, 0))
+            if size:
+                self._folders[run] = size
 
     def take(self, run: RunKey, size: int) -> None:
         """Counts `size` bytes, or raises the Ending that says there is no room for them."""
@@ -69,6 +80,7 @@ class Budget:
     def forget(self, run: RunKey) -> None:
         with self._mutex:
             self._closed.pop(run, None)
+            self._folders.pop(run, None)
             self._add(run, -self._open[run])
 
     def oldest_closed_runs(self, count: int) -> list[RunKey]:

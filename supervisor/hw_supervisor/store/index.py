@@ -64,6 +64,8 @@ class Index:
         self.store_id = store_id
         self.specialist_id = specialist_id
         self.closed = closed
+        #: True for a run with a lasting folder, which has no files here.
+        self.has_folder = False
         self.files: dict[str, Stored] = {}
         #: Each folder, with the number of entries anywhere below it.
         self.folders: Counter[str] = Counter()

@@ -3,6 +3,8 @@
 Version 1 is one JSON object with all the files. Version 2 is that object followed by a line for each later change, so
 that a write to a large run need not write the whole list again. A release that knows only version 1 cannot parse such
 a file, and so calls the store lost: it never shows the files as they were before the changes.
+
+Version 3 is the object alone, for a run whose files are in a lasting folder. Such a release calls that store lost too.
 """
 
 import json
@@ -18,7 +20,7 @@ from hw_supervisor.store.blobs import DAMAGE
 from hw_supervisor.store.index import EMPTY_FOLDER, FEW_ENTRIES, Change, Index, Stored
 
 NAME = "index.json"
-_WHOLE, _APPENDED = 1, 2
+_WHOLE, _APPENDED, _WITH_FOLDER = 1, 2, 3
 _ID = re.compile("[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _DIGEST = re.compile("sha256:[0-9a-f]{64}")
 
@@ -48,8 +50,10 @@ class IndexFile:
             if not (text := self._path.read_bytes().decode()):
                 return None
             whole, end = json.JSONDecoder().raw_decode(text)
-            _require_version(whole, _WHOLE)
+            has_folder = whole["storeVersion"] == _WITH_FOLDER
+            _require_version(whole, _WITH_FOLDER if has_folder else _WHOLE)
             index = _empty_index(whole)
+            index.has_folder = has_folder
             index.apply({path: _stored(path, entry) for path, entry in whole["files"].items()})
             # A last line with no end was cut short by a crash, before any result listed it.
             *lines, torn = text[end:].split("\n")
@@ -66,7 +70,10 @@ class IndexFile:
         return index
 
     def create(self, index: Index) -> None:
-        """Nothing is flushed: an empty store that a power cut loses is `run_store_lost`."""
+        """An empty store is not flushed: one that a power cut loses is `run_store_lost`."""
+        if index.has_folder:
+            self.rewrite(index)
+            return
         try:
             self._whole_bytes = self._size = self._path.write_bytes(_whole(index))
         except OSError:
@@ -93,7 +100,7 @@ class IndexFile:
         self._size = size + len(line)
 
     def rewrite(self, index: Index) -> None:
-        """Writes version 1, durably and in one step."""
+        """Writes the object alone, durably and in one step."""
         draft, folder = self._path.with_suffix(".draft"), os.open(self._path.parent, linux.FOLDER)
         try:
             with draft.open("wb") as file:
@@ -113,7 +120,8 @@ class IndexFile:
 
 
 def _whole(index: Index) -> bytes:
-    ids = {"storeVersion": _WHOLE, "storeId": index.store_id, "specialistId": index.specialist_id}
+    version = _WITH_FOLDER if index.has_folder else _WHOLE
+    ids = {"storeVersion": version, "storeId": index.store_id, "specialistId": index.specialist_id}
     return json.dumps(ids | {"files": index.files, "closed": index.closed}).encode()
 
 

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from hw_spec.manifest import StorePolicy
 from hw_spec.reasons import Reason
@@ -20,14 +21,26 @@ from hw_supervisor.policy.endings import Ending
 from hw_supervisor.store import views
 from hw_supervisor.store.blobs import Blobs, damaged
 from hw_supervisor.store.budget import Budget, RunKey, blocks
+from hw_supervisor.store.folder_notes import FolderNotes
 from hw_supervisor.store.index import FEW_ENTRIES, Change, Files, Index, Stored
 from hw_supervisor.store.index_file import IndexFile
+from hw_supervisor.store.outbox import Outbox
 from hw_supervisor.store.views import View
 
 #: Chooses the paths that an operation is shown.
 Selection = Callable[[Index], Sequence[str]]
 
 _SPARE_VIEW_SECONDS = 10
+
+
+class LastingFolders(Protocol):
+    """`resources/folders.py`. A folder lives as long as its run's store."""
+
+    def on_disk(self) -> list[tuple[str, str]]: ...
+
+    def create(self, key: RunKey) -> None: ...
+
+    def remove(self, key: RunKey) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,8 @@ class Shared:
     budget: Budget
     #: By org. Each piece of bulk work takes its org's turn, so one org occupies one thread's worth of the daemon.
     turns: KeyedLocks
+    folders: LastingFolders
+    outbox: Outbox
 
 
 @dataclass(frozen=True)
@@ -63,6 +78,7 @@ class RunStore:
         self._shared = shared
         self._turn = shared.turns[key.org]
         self.blobs = Blobs(path / "files/blobs", key, shared.budget, self._turn)
+        self.notes = FolderNotes(path / "files")
         self._views_folder = path / "files/views"
         self._views: weakref.WeakSet[View] = weakref.WeakSet()
         self._idle_views: list[View] = []
@@ -191,6 +207,7 @@ class RunStore:
             self._file.rewrite(after)
             self.index = after
             self._shared.budget.add(self.key, weigh_files(after) - weigh_files(before))
+            self._shared.budget.set_folder(self.key, 0)
             self._shared.budget.close(self.key)
         self.delete_content()
 
@@ -200,6 +217,8 @@ class RunStore:
             self._idle_views.clear()
             if not linux.is_gone(self.path / "files"):
                 shutil.rmtree(self.path / "files")
+            self._shared.outbox.drop_sent(self.key, unsent_too=True)
+            self._shared.folders.remove(self.key)
 
     def save_as_version_1(self) -> None:
         with self._mutex:

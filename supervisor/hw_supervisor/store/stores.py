@@ -16,7 +16,7 @@ from hw_spec.limits import MIB
 from hw_spec.reasons import Reason
 from hw_supervisor import linux
 from hw_supervisor.locks import KeyedLocks
-from hw_supervisor.policy.endings import Ending
+from hw_supervisor.policy.endings import Ending, store_lost
 from hw_supervisor.store import index_file
 from hw_supervisor.store.budget import RunKey
 from hw_supervisor.store.index import Index
@@ -40,6 +40,7 @@ class Stores:
         self._folder = folder
         self._shared = shared
         self.budget = shared.budget
+        self.outbox = shared.outbox
         self.outcomes = Outcomes(folder, shared.budget, shared.turns, lambda: shared.policy().results_max_bytes)
         #: By run. Whoever makes, loads or retires a run's folder holds its lock.
         self._locks = KeyedLocks(threading.RLock)
@@ -60,13 +61,13 @@ class Stores:
             try:
                 store = self._loaded.get(key) or self._load(key)
             except index_file.FromNewerRelease:
-                raise _lost("its format is from a newer release") from None
+                raise store_lost("its format is from a newer release") from None
             except index_file.Damaged:
                 if not to_close:
-                    raise _lost("its index is damaged") from None
+                    raise store_lost("its index is damaged") from None
                 yield self._salvage(key, dispatch)  # under the lock, since nobody else may use it
                 return
-            store = self._authorized(store, dispatch) or self._create(key, dispatch.specialist_id)
+            store = self._authorized(store, dispatch, to_close) or self._create(key, dispatch, to_close)
             with self._mutex:
                 self._loaded[key] = store
                 self._users[key] += 1
@@ -100,6 +101,7 @@ class Stores:
 
     def unload_idle(self) -> None:
         """Frees the memory and the spare views of stores that nobody uses."""
+        self.outbox.expire()
         with self._mutex:
             idle = [(self._loaded[key], since) for key, since in reversed(self._idle_since.items())]
         small_count = large_bytes = 0
@@ -128,6 +130,20 @@ class Stores:
                     if key in surplus or self._has_expired(key):
                         self._retire(key)
         self._delete_retired()
+        for key in map(RunKey._make, self._shared.folders.on_disk()):
+            with self._locks[key]:
+                self._remove_folder_if_orphaned(key)
+
+    def _remove_folder_if_orphaned(self, key: RunKey) -> None:
+        """Its run has expired, also under a release without lasting folders, or a crash came as it was closed."""
+        try:
+            store = self._loaded.get(key) or self._load(key)
+            if not (key in self._users or (store and store.index.has_folder)):
+                self._shared.folders.remove(key)
+        except (index_file.Damaged, index_file.FromNewerRelease):
+            pass
+        except OSError as error:
+            log.error("the lasting folder of %r could not be removed: %s", "/".join(key), error)
 
     def forget_oldest_closed(self) -> None:
         """The last resort on a full disk, where the records of closed runs would keep others from closing."""
@@ -155,6 +171,8 @@ class Stores:
             if not (store := self._load(key)):
                 return
             self.budget.add(key, weigh_files(store.index))
+            if store.index.has_folder:
+                self.budget.set_folder(key, store.notes.load().weight_bytes)
             with _keeping_its_age(store.path):
                 store.save_as_version_1()
                 if store.index.closed:
@@ -174,8 +192,11 @@ class Stores:
             raise index_file.Damaged
         return None
 
-    def _create(self, key: RunKey, specialist_id: str | None) -> RunStore:
-        path, index = self._path(key), Index(secrets.token_hex(16), specialist_id)
+    def _create(self, key: RunKey, dispatch: Dispatch, to_close: bool) -> RunStore:
+        path, index = self._path(key), Index(secrets.token_hex(16), dispatch.specialist_id)
+        if dispatch.persistent and not to_close:
+            self._shared.folders.create(key)
+            index.has_folder = True
         linux.make_folders(str(path))
         (file := IndexFile(path)).create(index)
         self.budget.add(key, weigh_files(index))
@@ -191,14 +212,19 @@ class Stores:
         return store
 
     @staticmethod
-    def _authorized(store: RunStore | None, dispatch: Dispatch) -> RunStore | None:
+    def _authorized(store: RunStore | None, dispatch: Dispatch, to_close: bool) -> RunStore | None:
         if store and store.index.closed:
-            raise _lost("the run was closed")
+            raise store_lost("the run was closed")
         if dispatch.store_id and (store is None or store.index.store_id != dispatch.store_id):
-            raise _lost("it has expired, or it lives on another worker")
+            raise store_lost("it has expired, or it lives on another worker")
         if store and store.index.specialist_id != dispatch.specialist_id:
             message = "specialistId: this run belongs to the specialist of its first operation. Use another runId."
             raise Ending(Reason.SPECIALIST_MISMATCH, message)
+        may_differ = to_close and dispatch.schema_version > 1
+        if store and store.index.has_folder != bool(dispatch.persistent) and not may_differ:
+            advice = "has a lasting folder, which needs schemaVersion 2 and persistent"
+            advice = advice if store.index.has_folder else "began without a lasting folder; use another runId"
+            raise Ending(Reason.INVALID_ARGS, f"persistent: this run {advice}.")
         return store
 
     def _unload(self, store: RunStore, idle_since: float) -> None:
@@ -251,10 +277,3 @@ def _keeping_its_age(folder: Path) -> Iterator[None]:
     status = folder.stat()
     yield
     os.utime(folder, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
-def _lost(cause: str) -> Ending:
-    return Ending(
-        Reason.RUN_STORE_LOST,
-        f"storeId: this run's files are not here: {cause}. Start a new run, and write its inputs again.",
-    )

@@ -1,6 +1,7 @@
 """A rig for breaking things: a real worker, and supervisors on filesystems and in a cgroup of their own."""
 
 import contextlib
+import gc
 import logging
 import os
 import re
@@ -17,6 +18,7 @@ import pytest
 
 from hw_client.run import Run
 from hw_client.stack import DevelopmentStack
+from hw_probes import trial_adr
 from hw_spec.config import Config
 from hw_spec.dispatch import HANDLER_ARGS, Dispatch
 from hw_spec.result import Result
@@ -42,12 +44,13 @@ class Rig(DevelopmentStack):
         if name == "worker":
             super().start(name, listen_fd)
 
-    def prepare(self, kind="xfs", options="prjquota"):
+    def prepare(self, kind="xfs", options="prjquota", amended=False):
         self.place = Path(tempfile.mkdtemp(dir="/srv"))
         self.place.chmod(0o755)
         self.root, self.cgroup = self.place / "root", Path("/sys/fs/cgroup/rigs", self.place.name, "delegated")
         self.manifest = self.place / "manifest.toml"
-        self.manifest.write_bytes(manifests.shipped("development"))
+        manifest = manifests.shipped("development")
+        self.manifest.write_bytes(manifest if amended else trial_adr.not_needing_the_amendment(manifest))
         self.root.mkdir()
         self.cgroup.mkdir(parents=True)
         for parent in reversed(self.cgroup.parents[:3]):
@@ -56,13 +59,17 @@ class Rig(DevelopmentStack):
         self.first_uid = 1_910_000_000 + 1000 * secrets.randbelow(100_000)
         return self
 
-    def serve(self, before=None, **changes):
+    def configured(self, **changes):
         settings = {"mode": "qualification", "root": str(self.root), "cgroup_root": str(self.cgroup)}
         settings |= {"manifest": str(self.manifest), "first_uid": self.first_uid, "uid_count": 100}
         # What a pool holds would look like leftovers, and the guest has less memory than the tests are promised.
         settings |= {"pool_size": 0, "memory_capacity_bytes": 1 << 40} | changes
         config = Config.load(self.config)
-        config = config.model_copy(update={"supervisor": config.supervisor.model_copy(update=settings)})
+        return config.model_copy(update={"supervisor": config.supervisor.model_copy(update=settings)})
+
+    def serve(self, before=None, **changes):
+        config = self.configured(**changes)
+        gc.freeze()  # or the child's collector would touch, and so copy, all of this process's memory
         self.pid = os.fork()
         if self.pid == 0:
             try:

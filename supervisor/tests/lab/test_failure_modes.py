@@ -4,6 +4,7 @@ import json
 import secrets
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -206,3 +207,23 @@ def test_production_needs_the_amendment_only_for_a_manifest_that_opts_in(rig, ev
     trial_adr.amendment_cosigned(papers)
     eventually(lambda: rig.client.health().cutover == "GO")
     assert operate() == (None, trial_adr.AMENDMENT_HASH)
+
+
+def test_a_folder_is_left_alone_while_a_cleanup_of_its_run_is_pending(rig, eventually, processes_with):
+    run, mark = rig.prepare(amended=True).serve().run("lab", persistent=True), f"120.{secrets.randbelow(10**9)}"
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(run.exec, ["sleep", mark], op_id="op", limits={"timeoutMs": 120_000})
+        eventually(lambda: processes_with(mark))
+        (cgroup,) = rig.cgroup.glob("op-*")
+        (cgroup / "obstacle").mkdir()
+        rig.client.cancel("lab", run.run_id, "op")
+        assert running.result().cleanup_retry
+    assert [run.exec(["true"]).reason, run.dispatch("run_close", {}).reason] == ["host_not_ready"] * 2
+    (cgroup / "obstacle").rmdir()
+    eventually(lambda: rig.client.health().cleanups_pending == 0)
+    assert run.exec(["true"]).status == "ok"
+
+    rig.stop()
+    rig.serve(mode="development").run("lab", "other", persistent=True).write("f", "")
+    rig.stop()
+    assert "made in another mode" in rig.serve().run("lab", "other", persistent=True).exec(["true"]).message

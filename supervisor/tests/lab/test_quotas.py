@@ -1,5 +1,7 @@
 """Project quotas, on both filesystems."""
 
+import signal
+
 import pytest
 
 from hw_spec.limits import MIB
@@ -61,3 +63,34 @@ def test_a_runs_store_has_a_quota_until_it_expires(rig, eventually, kind):
     rig.serve()
     eventually(lambda: rig.limited_projects() == [])
     assert not blob.exists()
+
+
+@pytest.mark.parametrize("kind", ["xfs", "ext4"])
+def test_a_lasting_folder_has_its_own_quota_until_its_run_is_closed(rig, eventually, kind):
+    text = (
+        rig.prepare(kind, amended=True)
+        .manifest.read_text()
+        .replace("maxBytes = 4_294_967_296", f"maxBytes = {4 * MIB}")
+    )
+    rig.manifest.write_text(text.replace("maxEntries = 300_000", "maxEntries = 50"))
+    run = rig.serve().run("lab", persistent=True)
+    before = run.write("kept", b"x").tree_hash_after
+    top = rig.root / "folders/lab" / run.run_id / "run"
+    for script in ("mkdir d; head -c 64M /dev/zero >d/f; true", "mkdir d; cd d; touch $(seq 500); true"):
+        result = shell(run, script)
+        assert (result.reason, result.unenforced, result.cleanup.complete) == ("folder_full", [], True), script
+        assert (result.folder_limits.max_bytes, result.folder_limits.max_entries) == (4 * MIB, 50)
+        files = list((top / "d").iterdir())
+        assert (len(files) < 70, sum(file.stat().st_size for file in files) < 6 * MIB) == (True, True)
+        assert (run.read("kept"), run.remove("d").tree_hash_after) == (b"x", before)
+    assert shell(run, "exec 3>f; rm f; head -c 64M /dev/zero >&3; sleep 60").reason == "folder_full"
+
+    project = int(rig.sh(f"lsattr -p {top}/kept").split()[0])
+    rig.stop(signal.SIGKILL)
+    rig.serve()
+    assert (project in rig.limited_projects(), run.read("kept"), rig.leftovers()) == (True, b"x", [])
+    run.close()
+    assert not top.exists()
+    rig.stop()
+    rig.serve()
+    eventually(lambda: project not in rig.limited_projects())

@@ -1,10 +1,16 @@
 """Real servers and a real stack, in a network namespace that has no link to the outside."""
 
+import base64
 import contextlib
+import hashlib
+import io
+import json
 import os
 import ssl
 import subprocess
+import tarfile
 import tempfile
+import zipfile
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 from types import SimpleNamespace
@@ -119,3 +125,55 @@ def online(world):
     world.requests.clear()
     world.lookups.clear()
     return Online(world.client, "tests")
+
+
+class Registries:
+    """Publishes to the site what git, pip and npm fetch."""
+
+    def __init__(self, world):
+        self.world = world
+
+    def repository(self, name, files):
+        (folder := self.world.folder / name).mkdir(exist_ok=True)
+        for path, text in files.items():
+            (folder / path).write_text(text)
+        script = "git init -q; git add .; git -c user.name=T -c user.email=t@test commit -q --allow-empty -m first"
+        subprocess.run(f"[ -d .git ] || {{ {script}; }}", shell=True, check=True, cwd=folder)
+        self.world.pages[name] = self._git_backend
+
+    def _git_backend(self, request):
+        path, _, query = request.path.partition("?")
+        cgi = {"GIT_PROJECT_ROOT": str(self.world.folder), "GIT_HTTP_EXPORT_ALL": "1", "PATH_INFO": path}
+        cgi |= {"QUERY_STRING": query, "REQUEST_METHOD": request.command, "PATH": os.environ["PATH"]}
+        cgi |= {"CONTENT_TYPE": request.headers["Content-Type"] or ""}
+        answer = subprocess.check_output(["git", "http-backend"], input=request.body(), env=cgi)
+        head, _, body = answer.partition(b"\r\n\r\n")
+        request.answer(200, body, **dict(line.split(": ") for line in head.decode().split("\r\n")))
+
+    def wheel(self, name, source):
+        """Its command has the same name, and calls `main`."""
+        (folder := self.world.folder / "simple" / name).mkdir(parents=True, exist_ok=True)
+        with zipfile.ZipFile(folder / f"{name}-1-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}/__init__.py", source)
+            wheel.writestr(f"{name}-1.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+            wheel.writestr(f"{name}-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any")
+            wheel.writestr(f"{name}-1.dist-info/entry_points.txt", f"[console_scripts]\n{name} = {name}:main\n")
+            wheel.writestr(f"{name}-1.dist-info/RECORD", "")
+
+    def npm_package(self, site, name, source):
+        """Its command has the same name."""
+        about = {"name": name, "version": "1.0.0", "bin": {name: "index.js"}}
+        with tarfile.open(packed := self.world.folder / f"{name}.tgz", "w:gz") as archive:
+            for path, text in (("package.json", json.dumps(about)), ("index.js", f"#!/usr/bin/env node\n{source}")):
+                member = tarfile.TarInfo(f"package/{path}")
+                member.size = len(text)
+                archive.addfile(member, io.BytesIO(text.encode()))
+        integrity = "sha512-" + base64.b64encode(hashlib.sha512(packed.read_bytes()).digest()).decode()
+        version = about | {"dist": {"tarball": f"{site}/{name}.tgz", "integrity": integrity}}
+        listing = json.dumps({"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": version}})
+        self.world.pages[name] = lambda request: request.answer(200, listing.encode(), Content_Type="application/json")
+
+
+@pytest.fixture
+def registries(world):
+    return Registries(world)

@@ -1,13 +1,9 @@
 """Real clients, with no option that mentions the proxy, against real servers."""
 
-import base64
 import hashlib
-import io
-import json
 import os
-import subprocess
-import tarfile
-import zipfile
+import re
+from pathlib import Path
 
 import pytest
 
@@ -39,54 +35,22 @@ def test_urllib_in_the_python_runtime(online, site):
     assert succeeds(online.exec(["python3", "-c", source], runtime="python"), site) == "b'hello\\n'\n"
 
 
-def test_pip_installs_a_package_that_a_later_operation_imports(world, online, site):
-    (world.folder / "simple/answer").mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(world.folder / "simple/answer/answer-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("answer/__init__.py", "VALUE = 42")
-        wheel.writestr("answer-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: answer\nVersion: 1\n")
-        wheel.writestr("answer-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("answer-1.dist-info/RECORD", "")
+def test_pip_installs_a_package_that_a_later_operation_imports(registries, online, site):
+    registries.wheel("answer", "VALUE = 42")
     index = ["--index-url", f"{site}/simple", *(["--trusted-host", "site.test"] if site.startswith("http:") else [])]
     succeeds(online.exec(["pip", "install", "--target", "packages", *index, "answer"]), site)
     later = online.exec(["python3", "-c", "import answer; print(answer.VALUE)"], cwd="input/packages", network="off")
     assert later.stdout == "42\n"
 
 
-def test_git_clones_and_a_later_operation_reads_the_history(world, online, site):
-    script = "git init -q repo && git -C repo -c user.name=T -c user.email=t@test commit -q --allow-empty -m first"
-    subprocess.run(f"[ -d repo ] || {{ {script}; }}", shell=True, check=True, cwd=world.folder)
-
-    def backend(request):
-        path, _, query = request.path.partition("?")
-        cgi = {"GIT_PROJECT_ROOT": str(world.folder), "GIT_HTTP_EXPORT_ALL": "1", "PATH_INFO": path}
-        cgi |= {
-            "QUERY_STRING": query,
-            "REQUEST_METHOD": request.command,
-            "CONTENT_TYPE": request.headers["Content-Type"],
-        }
-        cgi = {name: value or "" for name, value in cgi.items()} | {"PATH": os.environ["PATH"]}
-        head, _, body = subprocess.check_output(["git", "http-backend"], input=request.body(), env=cgi).partition(
-            b"\r\n\r\n"
-        )
-        request.answer(200, body, **dict(line.split(": ") for line in head.decode().split("\r\n")))
-
-    world.pages["repo"] = backend
+def test_git_clones_and_a_later_operation_reads_the_history(registries, online, site):
+    registries.repository("repo", {})
     succeeds(online.exec(["git", "clone", f"{site}/repo"]), site)
     assert online.exec(["git", "log", "--format=%s"], cwd="input/repo", network="off").stdout == "first\n"
 
 
-def test_npm_installs(world, online, site):
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
-        for name, text in (("package.json", b'{"name":"answer","version":"1.0.0"}'), ("index.js", b"console.log(42)")):
-            member = tarfile.TarInfo(f"package/{name}")
-            member.size = len(text)
-            archive.addfile(member, io.BytesIO(text))
-    (world.folder / "answer.tgz").write_bytes(packed.getvalue())
-    integrity = "sha512-" + base64.b64encode(hashlib.sha512(packed.getvalue()).digest()).decode()
-    version = {"name": "answer", "version": "1.0.0", "dist": {"tarball": f"{site}/answer.tgz", "integrity": integrity}}
-    listing = json.dumps({"name": "answer", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": version}})
-    world.pages["answer"] = lambda request: request.answer(200, listing.encode(), Content_Type="application/json")
+def test_npm_installs(registries, online, site):
+    registries.npm_package(site, "answer", "console.log(42)")
     succeeds(online.exec(["npm", "install", "--registry", site, "answer"]), site)
     assert online.exec(["node", "-e", "require('answer')"], cwd="input", network="off").stdout == "42\n"
 
@@ -100,3 +64,66 @@ def test_java_with_both_of_its_clients(online, site):
     } }"""
     online.write("Get.java", source.encode())
     assert succeeds(online.exec(["java", "/workspace/input/Get.java", f"{site}/hello"]), site) == "hello\n" * 2
+
+
+PROJECT = {
+    ".gitignore": "venv\nnode_modules\nadd\n",
+    "Makefile": "add: add.c ; cc -o add add.c\n",
+    "add.c": '#include <stdio.h>\nint main(void) { printf("%d", 40 - 1); }\n',
+    "package.json": '{"name": "project", "version": "1.0.0"}',
+    "test_add.py": "import subprocess\nassert subprocess.check_output('./add') == b'42', 'a wrong sum'\n",
+}
+INDEX = "https://site.test/simple"
+AUTHOR = {f"GIT_{role}_{key}": "agent@test" for role in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")}
+
+
+def test_an_agents_whole_job_in_separate_calls(world, registries, tmp_path):
+    site = "https://site.test"
+    registries.repository("project", PROJECT)
+    registries.wheel("checker", "import runpy\ndef main(): runpy.run_path('test_add.py')")
+    registries.npm_package(site, "linter", "console.log('clean', process.env.CI)")
+
+    def step(run, *argv, status="ok", **fields):
+        result = run.exec(argv, **{"cwd": "project", "limits": {"timeoutMs": 120_000}} | fields)
+        assert (result.status, result.cleanup.complete) == (status, True), (result.message, result.stderr)
+        return result
+
+    def edit(run, old, new):
+        run.write("project/add.c", run.read("project/add.c").replace(old, new))
+        assert [change.path for change in step(run, "make").changes] == ["project/add"]
+
+    with world.client.run("acme", persistent=True) as run, world.client.run("acme", persistent=True) as fork:
+        step(run, "git", "clone", f"{site}/project", cwd=None, network="proxy-only")
+        step(run, "python3", "-m", "venv", "venv")
+        step(run, "venv/bin/pip", "install", "--index-url", INDEX, "checker", network="proxy-only")
+        step(run, "npm", "install", "--registry", site, "linter", network="proxy-only")
+        assert step(run, "node_modules/.bin/linter", env={"CI": "1"}).stdout == "clean 1\n"
+
+        edit(run, b"- 1", b"- 2")
+        assert "a wrong sum" in step(run, "venv/bin/checker", status="error").stderr
+        edit(run, b"- 2", b"+ 2")
+        step(run, "venv/bin/checker")
+        step(run, "git", "add", ".")
+        step(run, "git", "commit", "-m", "Fix the sum", env=AUTHOR)
+        run.export(tmp_path / "snapshot.tar")
+
+        assert fork.restore(tmp_path / "snapshot.tar").tree_hash_after == run.tree_hash
+        assert "up to date" in step(fork, "make").stdout
+        assert step(fork, "git", "log", "--format=%s").stdout == "Fix the sum\nfirst\n"
+        assert step(fork, "git", "status", "--short").stdout == ""
+        edit(fork, b"+ 2", b"+ 3")
+        step(fork, "venv/bin/python", "-c", "import checker; checker.main()", status="error")
+        step(run, "venv/bin/checker")
+
+
+def test_the_readmes_agent(world, registries, tmp_path, monkeypatch, capsys):
+    """As it is written, but for the names of its hosts."""
+    readme = (Path(__file__).parents[3] / "README.md").read_text()
+    (source,) = (text for text in re.findall("```python\n(.*?)```", readme, re.DOTALL) if "persistent" in text)
+    source = source.replace("git.example/project", "site.test/sums").replace('"pytest"]', f'"pytest", "-i{INDEX}"]')
+    source = source.replace('/sums"', '/sums", "project"').replace("Client()", "stack.connect()")
+    registries.repository("sums", {"add.py": "def add(a, b): return a\n"})
+    registries.wheel("pytest", "import runpy\ndef main(): assert runpy.run_path('add.py')['add'](1, 2) == 3")
+    monkeypatch.chdir(tmp_path)
+    exec(source, {"stack": world.stack})
+    assert capsys.readouterr().out == "error\nok\nFix the sum\n\n"

@@ -6,7 +6,7 @@ the operation's uid, and its bytes go into the result unread. Were they not one 
 
 import json
 import os
-from typing import BinaryIO
+from typing import BinaryIO, ClassVar
 
 from hw_spec.browser import BrowserAction
 from hw_spec.reasons import Reason
@@ -20,13 +20,7 @@ from hw_supervisor.policy.endings import Ending
 from hw_supervisor.policy.shell_call import ShellCall
 from hw_supervisor.resources.helper import HelperFailed
 
-_ADAPTER = [
-    "python3",
-    "-I",
-    "-S",
-    "-c",
-    "import sys; sys.path.append('/runtime/bin'); import hw_guest.browser.__main__",
-]
+_ADAPTER = shell_call.guest_argv("browser")
 _HEAD_MAX_BYTES = 8192
 #: A payload can be this many times as long as the lines, where `1e20` is written out in full, and this much longer.
 _GROWTH, _ROWS_MAX_BYTES = 6, 1 << 20
@@ -41,12 +35,14 @@ class _Head(WireModel):
 
 class BrowserActionKind(Kind[BrowserAction]):
     model = BrowserAction
+    #: Where it finds the run's files, and where it leaves its own.
+    places: ClassVar[dict[str, str]] = {"input": "/workspace/input", "output": "/workspace/output"}
 
     def program(self) -> str:
         return _ADAPTER[0]
 
     def call(self, terms: Terms) -> ShellCall:
-        stdin = json.dumps(self.args.to_wire() | {"room": self.channel_bytes(terms)}).encode()
+        stdin = json.dumps(self.args.to_wire() | self.places | {"room": self.channel_bytes(terms)}).encode()
         return shell_call.launch(terms, _ADAPTER, "/workspace/output", stdin)
 
     def channel_bytes(self, terms: Terms) -> int:

@@ -13,7 +13,11 @@ class ExecArgvKind(Kind[ExecArgv]):
     model = ExecArgv
 
     def program(self) -> str:
-        return self.args.argv[0]
+        return self.args.program
+
+    def env(self) -> dict[str, str]:
+        return self.args.env or {}
 
     def call(self, terms: Terms) -> ShellCall:
-        return shell_call.launch(terms, self.args.argv, self.args.cwd, base64.b64decode(self.args.stdin_base64))
+        stdin = base64.b64decode(self.args.stdin_base64)
+        return shell_call.launch(terms, self.args.argv, self.args.cwd, stdin, self.env())

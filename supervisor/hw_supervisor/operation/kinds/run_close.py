@@ -18,7 +18,8 @@ class RunCloseKind(Kind[RunClose]):
         return lambda _: []
 
     def answer(self, remains: Remains) -> Answer:
-        count = None if remains.store.is_stand_in else remains.store.index.file_count
+        index = remains.store.index
+        count = None if remains.store.is_stand_in or index.has_folder else index.file_count
         return Answer(remains.facts and {"fileCount": count})
 
     def commit(self, store: RunStore) -> None:
