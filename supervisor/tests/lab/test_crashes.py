@@ -12,11 +12,12 @@ import pytest
 from hw_client.client import WorkerError
 from hw_supervisor.daemon import supervisor
 from hw_supervisor.host import binaries, readiness
+from hw_supervisor.runtimes.catalog import CheckedManifest
 from hw_supervisor.scheduling import registry
 
 pytestmark = pytest.mark.lab
 
-SHARES = 4
+SHARES = 6
 KILLS_AT_LEAST = 200
 #: These only compute, so a kill in one of them leaves what a kill at the next point leaves.
 IN_MEMORY = (
@@ -27,12 +28,17 @@ IN_MEMORY = (
 ARGV = ["mawk", 'BEGIN { print 1 > "ran"; close("ran"); system("sleep 600 & sleep 0.2") }']
 
 
-def at_each_step(act):
-    """Prepares a supervisor to call `act` with each new point that it passes once it has a dispatch."""
+def at_each_step(act, only=""):
+    """Prepares a supervisor to call `act` with each new point that it passes once it has a dispatch.
+
+    With `only`, the name of one function, the others cost next to nothing.
+    """
     seen, prefix, perform = set(), f"{binaries.PACKAGE}/", registry.perform
 
     def hook(frame, event, _):
         code = frame.f_code
+        if only and code.co_qualname != only:
+            return
         if event in ("call", "return") and code.co_filename.startswith(prefix) and "<" not in code.co_name:
             point = f"{code.co_filename.removeprefix(prefix)}:{code.co_qualname}:{event}"
             if point not in seen and not point.startswith(IN_MEMORY):
@@ -55,7 +61,7 @@ def at_each_step(act):
 
 
 def dying_at(point):
-    return at_each_step(lambda passed: passed == point and os.kill(os.getpid(), signal.SIGKILL))
+    return at_each_step(lambda passed: passed == point and os.kill(os.getpid(), signal.SIGKILL), point.split(":")[1])
 
 
 def prepare(rig):
@@ -87,10 +93,13 @@ def wait_for_the_launcher(slot):
 
 
 @pytest.mark.parametrize("share", range(SHARES))
-def test_sigkill_at_every_step(rig, share, record_property):
-    # Copying /etc at each of the restarts would only cost minutes.
+def test_sigkill_at_every_step(rig, share, record_property, monkeypatch):
+    # Copying /etc and the proxy, and searching the binds, at each of the restarts would only cost minutes.
     text = rig.prepare().manifest.read_text()
     rig.manifest.write_text(re.sub(r"copies = \[.*?\]", "", text, flags=re.DOTALL).replace('"awk"', '"mawk"'))
+    checked = CheckedManifest.read(rig.configured().supervisor, ())
+    monkeypatch.setattr(CheckedManifest, "read", lambda *_: checked)
+    monkeypatch.setattr(binaries, "stage_package", lambda name, folder: folder.mkdir(exist_ok=True))
     points = census(rig)
     before_go = set(points[: points.index("sandbox/process.py:Sandbox.go:call") + 1])
     entries, exits = ([point for point in points if point.endswith(event)] for event in ("call", "return"))

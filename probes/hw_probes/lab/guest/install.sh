@@ -7,9 +7,13 @@ for RELEASE in second first; do
 done
 /opt/humanwork-sandbox/first/bin/pip install hypothesis pytest-timeout
 # pytest rewrites the tests and its plugins at their first import, and keeps the result.
+# The guest then collects only the files that have a test for it.
 # They read /proc/cmdline, and the chroot has only an empty folder there.
 touch /proc/cmdline
-(cd /lab/tests && /opt/humanwork-sandbox/first/bin/pytest --collect-only -qq -p no:cacheprovider | tail -n 1)
+(cd /lab/tests && /opt/humanwork-sandbox/first/bin/pytest --collect-only -qq -p no:cacheprovider \
+    -m 'any_worker or host or lab' >/lab/collected) || { cat /lab/collected; exit 1; }
+sed -n 's/^\([^ ]*\.py\): [0-9]*$/\1/p' /lab/collected >/lab/test-files
+test -s /lab/test-files
 rm /proc/cmdline
 echo lab >/etc/hostname
 cp /lab/lab.service /etc/systemd/system/

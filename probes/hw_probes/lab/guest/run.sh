@@ -22,9 +22,10 @@ mkdir /lab/results
     cd /lab/tests
     . /lab/pytest-arguments.sh
     # pytest exits 5 when the arguments select nothing from a group.
-    tests() { pytest -v --durations=10 --timeout=900 -p no:cacheprovider --alluredir=/lab/results/allure "$@" || [ $? = 5 ]; }
+    tests() { pytest -v --durations=25 --timeout=900 -p no:cacheprovider --alluredir=/lab/results/allure "$@" || [ $? = 5 ]; }
     failed=0
-    tests -m '(any_worker or host or lab) and not alone' -n 2 --junitxml=/lab/results/junit.xml "$@" || failed=1
+    tests -m '(any_worker or host or lab) and not alone' -n 2 --junitxml=/lab/results/junit.xml \
+        $(cat /lab/test-files) "$@" || failed=1
     tests -m alone supervisor/tests/lab --junitxml=/lab/results/junit-alone.xml "$@" || failed=1
     exit $failed
 )
