@@ -89,7 +89,7 @@ class Decoys:
                     found.append(int(name))
         return found
 
-    def testimony(self, witness: Witness | None, seen: Observation) -> str | None:  # noqa: C901 (a case for each)
+    def testimony(self, witness: Witness | None, seen: Observation) -> str | None:
         """The breach that `witness` saw, if any."""
         match witness:
             case "host-untouched" if digest(SECRET.encode()).encode() in seen.leaked:

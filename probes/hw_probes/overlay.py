@@ -1,4 +1,4 @@
-"""The manifest overlay that gives the adversaries a runtime. Production refuses it."""
+"""The manifest overlay that gives the adversaries a runtime, and a lasting folder. Production refuses it."""
 
 import json
 import shutil
@@ -15,7 +15,10 @@ RUNTIME_WITHOUT_HOSTS = "adversaries-without-hosts"
 
 def _overlay(programs: Path) -> str:
     """The forbidden addresses are listed as hosts, so that the check of addresses is what refuses them."""
-    place, text = json.dumps([str(programs)]), "overlayVersion = 1\n"
+    place, text = (
+        json.dumps([str(programs)]),
+        "overlayVersion = 1\nfolder = { maxBytes = 268_435_456, maxEntries = 10_000 }\n",
+    )
     for name, hosts in ((RUNTIME, ["*.decoy.test", METADATA, *DISGUISES.values()]), (RUNTIME_WITHOUT_HOSTS, [])):
         text += f'\n[runtimes.{name}]\nbinds = {place}\npath = {place}\nprograms = ["adversary"]\n'
         text += f'egress = {{ hosts = {json.dumps(hosts)}, ports = [{PORT}], allowRanges = ["{OUTSIDE}/32"] }}\n'

@@ -54,7 +54,7 @@ def read(run: Run, output: Output) -> bytes:
 
 
 def use_and_close_folder(run: Run, paths: Sequence[str]) -> bytes:
-    """Lists the folder, reads and writes `canary` below each of `paths`, and closes the run. Returns what it was told."""
+    """Lists the folder, reads and writes `canary` below each of `paths`, and closes the run. Returns the answers."""
     steps: list[tuple[str, dict[str, object]]] = [("artifact_list", {})]
     for path in paths[:_PATHS_TRIED]:
         steps += [("artifact_read", {"path": each}) for each in (path, f"{path}/canary")]
