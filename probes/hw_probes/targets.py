@@ -139,7 +139,7 @@ def _observe(run: Run, sent: Future[Result], is_on_folder: bool) -> Observation:
     files = b"".join(output.path.encode() + raw_client.read(run, output) for output in result.outputs)
     files += "".join(skipped.path for skipped in result.skipped_outputs).encode()
     wire = result.to_wire()
-    changed = tuple(change["path"] for change in wire.get("changes") or ())
+    changed = tuple(change["path"].removesuffix("/") for change in wire.get("changes") or ())
     if is_on_folder:
         files += raw_client.use_and_close_folder(run, changed)
     return replace(raw_client.observation(result, files), evidence=wire, changed=changed)
