@@ -9,6 +9,10 @@ class NoRoom(Refused):
     pass
 
 
+class TooMany(Refused):
+    pass
+
+
 class NotAFolder(Refused):
     pass
 

@@ -3,12 +3,12 @@
 import os
 import sys
 
-from . import NoRoom, NotAFolder, Refused, Unreadable, shown
+from . import NoRoom, NotAFolder, Refused, TooMany, Unreadable, shown
 from .pack import pack
 from .unpack import Room, Staging
 
 #: operation/kinds/folder/archives.py gives each its reason.
-_STATUSES = {Refused: 3, NoRoom: 4, NotAFolder: 5, Unreadable: 6}
+_STATUSES = {Refused: 3, NoRoom: 4, NotAFolder: 5, Unreadable: 6, TooMany: 7}
 
 
 def main(action: str, path: str, *room: str) -> None:

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple, Self
 
-from . import NoRoom, Refused, shown
+from . import NoRoom, Refused, TooMany, shown
 from .members import Member, members, normal
 
 _BLOCK_BYTES = 4096
@@ -111,7 +111,8 @@ class Staging:
         used = self._used = Room(self._used.bytes + size, self._used.entries + 1)
         if used.bytes > self._room.bytes or used.entries > self._room.entries:
             room = f"{self._room.bytes} bytes and {self._room.entries} entries"
-            raise NoRoom(f"The archive needs more than the {room} that are free, from {shown(path)} on.")
+            kind = TooMany if used.entries > self._room.entries else NoRoom
+            raise kind(f"The archive needs more than the {room} that are free, from {shown(path)} on.")
 
     def remove_the_rest(self) -> None:
         for name in set(os.listdir(self._top)) - {self._name}:

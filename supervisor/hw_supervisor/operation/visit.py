@@ -102,7 +102,7 @@ class Visit:
         most = Size.of(self.found.limits).at_least(usual)
         size = self.folder.quota.poll(most)
         if size.exceeds(most):
-            raise self.found.full()
+            raise self.found.full(size.entries)
         if size.bytes > usual.bytes:
             scanner.count(size.at_least(before.size))
             if scanner.budget.is_overdrawn(scanner.store.key.org):

@@ -96,8 +96,9 @@ class Found:
         size = self.scan.size
         return Size(max(0, self.limits.max_bytes - size.bytes), max(0, self.limits.max_entries - size.entries))
 
-    def full(self) -> Ending:
-        if self.is_short_of_budget:
+    def full(self, entries: int) -> Ending:
+        """`entries` is how many the folder has, or would have. The budget is never to blame for too many."""
+        if self.is_short_of_budget and entries <= self.limits.max_entries:
             advice = "Remove files from this run's folder, close runs that are done, or use another worker."
             return Ending(
                 Reason.HOST_DISK_FULL, f"This worker's runs, or this org's, keep all that it allows. {advice}"
@@ -112,7 +113,7 @@ class Found:
         """For one new file, which exists for a moment beside the one that it replaces."""
         self.require_hash()
         if size_bytes > self.room.bytes or not self.room.entries:
-            raise self.full()
+            raise self.full(self.scan.size.entries + 1)
         if ending := self.objection(replace(self.scan, length_bytes=self.scan.length_bytes + size_bytes)):
             raise ending
 
@@ -123,7 +124,7 @@ class Found:
     def objection(self, scan: Scan) -> Ending | None:
         """Why an operation that adds to the folder may not leave it like this, if it may not."""
         if scan.fault is None and scan.size.exceeds(Size.of(self.limits)):
-            return self.full()
+            return self.full(scan.size.entries)
         if scan.fault is None and scan.length_bytes > self.limits.max_bytes:
             return self.unhashable(replace(scan, fault="too_large"))
         return self.unhashable(scan)
@@ -137,7 +138,7 @@ class Found:
                 rule = "a sparse file, and each hard link, counts at its full length"
                 return Ending(Reason.FOLDER_FILE_TOO_LARGE, f"{cause}; {rule}. Remove it with remove().")
             case "too_large" | "too_many":
-                return self.full()
+                return self.full(scan.size.entries)
             case "too_deep":
                 top = quoted(scan.subject.partition("/")[0])
                 cause = f"A path in {top} has more than 128 levels or 4000 bytes, so the folder cannot be hashed"

@@ -123,3 +123,15 @@ def test_one_org_cannot_take_every_folder(own_stack, folder_run, first_uid):
 
 def test_an_operation_on_files_has_the_folders_own_defaults(run):
     assert (run.remove(".").limits.timeout_ms, run.exec(["true"]).limits.timeout_ms) == (900_000, 30_000)
+
+
+def test_a_small_budget_is_blamed_for_bytes_and_never_for_entries(own_stack, folder_run, tmp_path):
+    run, few = folder_run(own_stack(storesMaxBytes=32 * MIB, poolSize=0)), {"folder_limits": {"maxEntries": 2}}
+    for name in "abc":
+        (tmp_path / name).touch()
+    with pytest.raises(OperationFailed, match="folder_full"):
+        run.upload_folder(".", tmp_path, **few)
+    assert [run.shell(script, **few).reason for script in ("touch a b c", "touch d; sleep 60")] == ["folder_full"] * 2
+    with pytest.raises(OperationFailed, match="folder_full"):
+        run.write("e", "", **few)
+    assert run.shell("head -c 27M /dev/zero >a").reason == "host_disk_full"

@@ -108,7 +108,7 @@ def test_sigkill_at_every_step(rig, share, record_property, monkeypatch):
     chosen, cut_short = enough[share::SHARES], None
     record_property("kills", len(chosen))
     for point in [*chosen, None]:
-        rig.serve(dying_at(point))
+        rig.serve(point and dying_at(point))
         health = rig.client.health()
         assert (health.ready, health.cleanups_pending, rig.leftovers(), rig.sandbox_processes()) == (True, 0, [], [])
         if cut_short:  # it may have run, so it has an answer and does not run again

@@ -15,7 +15,14 @@ from hw_supervisor.policy.shell_call import ShellCall
 
 _ARCHIVER = shell_call.guest_argv("archive")
 #: Its exit statuses. With each, it has printed one sentence and changed nothing.
-_REASONS = {3: Reason.ARCHIVE_REFUSED, 4: Reason.FOLDER_FULL, 5: Reason.ARTIFACT_NOT_FOUND, 6: Reason.FOLDER_UNREADABLE}
+_TOO_MANY = 7
+_REASONS = {
+    3: Reason.ARCHIVE_REFUSED,
+    4: Reason.FOLDER_FULL,
+    5: Reason.ARTIFACT_NOT_FOUND,
+    6: Reason.FOLDER_UNREADABLE,
+    _TOO_MANY: Reason.FOLDER_FULL,
+}
 _SENTENCE_MAX_BYTES = 1000
 #: The most that a tar needs for one entry beside its content: a header, a long name, a long target, and padding.
 _ENTRY_BYTES = 10 * 1024
@@ -31,7 +38,8 @@ def _objection(remains: Remains) -> Ending | None:
         return None
     said = inert(remains.stderr.last(_SENTENCE_MAX_BYTES).decode(errors="replace").strip())
     if reason == Reason.FOLDER_FULL and remains.visit:
-        return remains.visit.found.full().adding(said)
+        found = remains.visit.found
+        return found.full(found.limits.max_entries + 1 if remains.exit_code == _TOO_MANY else 0).adding(said)
     return Ending(reason, said)
 
 
