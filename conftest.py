@@ -37,6 +37,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs root")
     if item.get_closest_marker("lab") and not IN_LAB:
         pytest.skip("runs only in the lab: nox -s lab")
+    if (slow := item.get_closest_marker("by_name")) and slow.args[0] not in item.config.option.keyword:
+        pytest.skip(f"runs only by name: nox -s lab -- -k {slow.args[0]}")
     if item.get_closest_marker("host") and not _is_eligible():
         why = "NO_GO: SANDBOX_WORKER_URL names no ready worker in qualification mode"
         pytest.fail(why) if IN_LAB else pytest.skip(why)

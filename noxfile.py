@@ -44,6 +44,8 @@ SAME_FOR_EVERY_USER = (
     *("supervisor/tests/test_fuzz.py", "worker/tests/test_client.py", "worker/tests/test_gate.py"),
     *("worker/tests/test_guide.py", "worker/tests/test_run.py", "worker/tests/test_written.py"),
     *("supervisor/tests/faults", "supervisor/tests/test_large_runs.py", "supervisor/tests/test_streamed.py"),
+    *("supervisor/tests/test_advice.py", "supervisor/tests/folders/test_programs.py", "worker/tests/test_openapi.py"),
+    *("supervisor/tests/folders/test_turns_and_crashes.py", "worker/tests/test_folder_client.py"),
 )
 #: What this run of nox has done. Files in reports/out may be an earlier run's.
 _done: set[str] = set()

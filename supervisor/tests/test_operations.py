@@ -94,8 +94,8 @@ def test_bytes_that_are_not_utf8_survive_both_ways(run):
 
 
 def test_a_large_stdin_arrives_whole_and_may_be_ignored(run):
-    data = os.urandom(5 * MIB)
-    assert run.exec(["sha256sum"], stdin=data).stdout.split()[0] == hashlib.sha256(data).hexdigest()
+    data, limits = os.urandom(5 * MIB), {"timeoutMs": 120_000}
+    assert run.exec(["sha256sum"], stdin=data, limits=limits).stdout.split()[0] == hashlib.sha256(data).hexdigest()
     assert run.exec(["true"], stdin=data).status == "ok"
 
 

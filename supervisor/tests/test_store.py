@@ -131,7 +131,9 @@ def test_the_list_of_what_was_left_out_is_bounded(python):
     ],
     ids=["deep", "many", "sparse", "output", "logs", "together"],
 )
-def test_a_tree_past_a_cap_has_a_named_reason_and_is_still_removed(python, source, limits, reason):
+def test_a_tree_past_a_cap_has_a_named_reason_and_is_still_removed(python, source, limits, reason, in_lab):
+    if in_lab and reason == "workspace_too_many_files":
+        pytest.skip("takes minutes under emulation; the lab's quota tests pass a smaller cap")
     result = python(f"import os\n{source}", limits=limits | {"timeoutMs": 300_000, "cpuMax": "100000 100000"})
     assert (result.status, result.reason, result.outputs) == ("error", reason, [])
     assert result.cleanup.complete

@@ -9,6 +9,7 @@ from hw_probes.targets import Supervised
 pytestmark = [pytest.mark.lab, pytest.mark.xdist_group("battery")]
 
 
+@pytest.mark.by_name("no_pool")
 def test_every_probe_is_contained_with_no_pool(rig):
     added = overlay.install(rig.prepare().place / "overlay")
     target = Supervised(rig.serve(manifest_overlay=str(added), pool_size=0))

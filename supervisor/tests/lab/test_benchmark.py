@@ -8,9 +8,8 @@ import pytest
 pytestmark = [pytest.mark.lab, pytest.mark.alone]
 
 
-def test_the_benchmark_measures_full_enforcement(request):
-    if "benchmark" not in request.config.option.keyword:
-        pytest.skip("runs only by name: nox -s lab -- -k benchmark -rP")
+@pytest.mark.by_name("benchmark")
+def test_the_benchmark_measures_full_enforcement():
     printed = subprocess.check_output([sys.executable, "-m", "hw_probes.bench", "--deployed"], text=True)
     print(printed)
     assert "qualification" in printed

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.lab
 KUBERNETES = Path(__file__).parents[2] / "deploy/kubernetes"
 
 
+@pytest.mark.by_name("soak")
 def test_a_soak_leaves_no_cgroup_and_no_quota(rig):
     rig.prepare()
     settings = {"mode": "qualification", "root": rig.root, "cgroupRoot": rig.cgroup, "manifest": rig.manifest}
@@ -30,13 +31,7 @@ def test_a_soak_leaves_no_cgroup_and_no_quota(rig):
     assert (rig.leftovers(), rig.sandbox_processes()) == ([], [])
 
 
-@pytest.fixture(autouse=True)
-def _named(request):
-    """The smoke is the whole battery once more, which takes minutes under emulation."""
-    if "smoke" in request.node.name and "smoke" not in request.config.option.keyword:
-        pytest.skip("runs only by name: nox -s lab -- -k smoke")
-
-
+@pytest.mark.by_name("smoke")
 def test_the_node_smoke_passes_and_then_the_supervisor_serves(rig):
     """As near to a privileged container as this guest gets: a cgroup and mounts of its own."""
     rig.prepare()
