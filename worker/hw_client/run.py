@@ -99,7 +99,6 @@ class BaseRun(FolderOperations[C]):
 
     async def _download(
         self,
-        /,
         path: str,
         destination: Location,
         *,

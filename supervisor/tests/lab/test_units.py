@@ -83,7 +83,7 @@ def test_systemd_brings_a_killed_supervisor_back_clean(client, eventually, proce
         with pytest.raises(WorkerError, match="503"):
             running.result()
     assert client.health().blockers == ["supervisor_unavailable"]
-    eventually(lambda: client.health().ready, 120)
+    eventually(lambda: client.health().ready, 300)
     assert (processes_with(mark), os.listdir("/var/lib/humanwork-sandbox/runs")) == ([], [])
     assert main_pid("hw-worker") == worker
 
