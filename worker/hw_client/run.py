@@ -99,6 +99,7 @@ class BaseRun(FolderOperations[C]):
 
     async def _download(
         self,
+        /,
         path: str,
         destination: Location,
         *,

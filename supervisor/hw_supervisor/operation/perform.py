@@ -14,15 +14,17 @@ observed, so every path leads through `release` and `attest`.
 
 from contextlib import ExitStack
 
+from hw_spec.reasons import Reason
 from hw_supervisor.operation.admit import admit
 from hw_supervisor.operation.attest import attest
 from hw_supervisor.operation.collect import collect
 from hw_supervisor.operation.execute import execute
 from hw_supervisor.operation.failures import as_ending
 from hw_supervisor.operation.hold import hold
+from hw_supervisor.operation.kinds import KINDS
 from hw_supervisor.operation.parts import Parts, Scheduler
 from hw_supervisor.operation.plan import plan
-from hw_supervisor.operation.release import release
+from hw_supervisor.operation.release import Released, release
 from hw_supervisor.operation.values import Attested, Finished, NeverRan, Output, Request
 
 
@@ -31,8 +33,21 @@ def perform(parts: Parts, scheduler: Scheduler, request: Request) -> Attested:
     # `scope` holds what must last until the result is kept: the place among the running operations, the open store,
     # the claim and the folder's turn. None of those is part of the sandbox, which `release` gives back and checks.
     with ExitStack() as scope:
-        over = _until_over(parts, scheduler, request, scope)
-        return attest(parts, release(parts, scheduler, over), scope)
+        released = release(parts, scheduler, _until_over(parts, scheduler, request, scope))
+        if not _is_closing_without_room(released):
+            return attest(parts, released, scope)
+        if released.claimed:
+            parts.stores.outcomes.withdraw(released.claimed.claim)
+    # The disk filled after `admit` had looked. This time it lends the reserve. A closing runs no user code.
+    with ExitStack() as scope:
+        return attest(parts, release(parts, scheduler, _until_over(parts, scheduler, request, scope)), scope)
+
+
+def _is_closing_without_room(released: Released) -> bool:
+    entry = released.catalog.manifest.operations.get(released.request.dispatch.op)
+    row = KINDS.get(entry.handler) if entry else None
+    lacked_room = released.ending is not None and released.ending.reason == Reason.HOST_DISK_FULL
+    return lacked_room and row is not None and row.closes_run and released.cleanup_failure is None
 
 
 def _until_over(parts: Parts, scheduler: Scheduler, request: Request, scope: ExitStack) -> Finished | NeverRan:

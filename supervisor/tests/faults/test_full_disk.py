@@ -7,6 +7,8 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -46,8 +48,13 @@ class Disk:
             return client.health()
 
 
+@pytest.fixture
+def settings():
+    return {}
+
+
 @pytest.fixture(params=["bytes", "inodes"])
-def disk(request, open_folder):
+def disk(request, open_folder, settings):
     script = f'mount -t tmpfs -o size={MEGABYTES}m,nr_inodes={INODES},mode=755 full "$0" && echo && exec cat'
     argv = ["unshare", "--mount", "--propagation", "private", "sh", "-c", script, open_folder]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
@@ -57,7 +64,7 @@ def disk(request, open_folder):
             def command(self, daemon):
                 return ["nsenter", f"--mount=/proc/{holder.pid}/ns/mnt", *super().command(daemon)]
 
-        with OnTheSmallDisk(open_folder / "root") as stack:
+        with OnTheSmallDisk(open_folder / "root", settings=settings) as stack:
             yield Disk(stack, Path(f"/proc/{holder.pid}/root{open_folder}"), request.param)
 
 
@@ -199,3 +206,27 @@ def test_a_cancel_still_stops_a_program_and_a_bar_is_kept_if_it_was_promised(
         assert (json.loads(cancels[1][1])["barred"], run.send(late).status) == (True, "cancelled")
     else:
         assert cancels[1][0] in (429, 503)
+
+
+class TestADiskThatFillsDuringAClosing:
+    @pytest.fixture
+    def settings(self):
+        """Each launch waits for as long as there is a file beside this bwrap."""
+        with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+            script = f'#!/bin/sh\nwhile [ -e "$0.wait" ]; do sleep 0.05; done\nexec {shutil.which("bwrap")} "$@"\n'
+            (bwrap := Path(folder, "bwrap")).write_text(script)
+            for path in (bwrap, bwrap.parent):
+                path.chmod(0o755)
+            yield {"bwrapPath": str(bwrap), "poolSize": 0}
+
+    def test_the_run_still_closes(self, disk, settings, eventually, processes_with):
+        run, wait = disk.stack.connect().run("o"), Path(settings["bwrapPath"] + ".wait")
+        run.write("f", "content")
+        wait.touch()
+        with ThreadPoolExecutor(1) as pool:
+            closing = pool.submit(run.dispatch, "run_close", {})
+            eventually(lambda: processes_with(settings["bwrapPath"]))
+            disk.fill()
+            wait.unlink()
+            assert closing.result().status == "ok", closing.result().message
+        assert not (disk.root / "stores/o" / run.run_id / "files").exists()
