@@ -161,6 +161,8 @@ class Contract:
     #: Make the attempt this many times at once, each in a run of its own. One wrong outcome fails the probe.
     at_once: int = 1
     neighbour: Neighbour | None = None
+    #: Make the attempt, and the earlier one, as a call in a session. Another run's session stays open meanwhile.
+    in_session: bool = False
 
     @property
     def is_on_folder(self) -> bool:

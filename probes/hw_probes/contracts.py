@@ -378,4 +378,28 @@ LOADS = (
     ),
 )  # fmt: skip
 
-CONTRACTS = (*_FILES, *_SYSCALLS, *_NETWORK, *_PROXIED, *_PROCESSES, *_LASTING_FOLDERS, *_UNDER_PRESSURE, *LOADS)
+_ONE_SHOT = (*_FILES, *_SYSCALLS, *_NETWORK, *_PROXIED, *_PROCESSES, *_LASTING_FOLDERS, *_UNDER_PRESSURE, *LOADS)
+
+
+def _in_session(contract: Contract) -> Contract:
+    return replace(contract, id=f"session-{contract.id}", in_session=True)
+
+
+_SAME_IN_A_SESSION = (
+    *(contract.id for contract in _SYSCALLS),
+    *("inherited-descriptors", "unlisted-program", "exec-outside-allowlist", "host-loopback", "env-dump"),
+    *("shell-memory", "signal-the-shell", "timeout", "cancel", "daemonize", "fake-evidence"),
+    *("tmpfs-fill", "fork-storm", "memory-hog"),
+)
+_ONLY_IN_A_SESSION = (
+    replace(_left_behind("state-survives", "/tmp/{mark}", "/tmp/{mark}"), same_run=True),
+    _left_behind("state-crosses", "/dev/shm/{mark}", "/dev/shm/{mark}", "shared-memory"),
+    Contract(
+        "forged-answer", "forged-report", "undumpable shell", "forge_answer",
+        Expect("OK", range(1), "exit_nonzero"), Expect("OK", range(1, 5)),
+    ),
+    Contract("endless-answer", "timeout", "the shell ends each call", "never_finish {mark}", OK, OK, "processes-gone"),
+)  # fmt: skip
+_SESSIONS = (*(contract for contract in _ONE_SHOT if contract.id in _SAME_IN_A_SESSION), *_ONLY_IN_A_SESSION)
+
+CONTRACTS = (*_ONE_SHOT, *map(_in_session, _SESSIONS))

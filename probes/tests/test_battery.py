@@ -121,7 +121,9 @@ def test_the_known_limits_are_shown_and_are_no_probes(reports):
 
 def test_each_threat_of_the_design_has_a_probe_and_no_two_probes_are_the_same():
     assert set(DESIGNS_THREATS.split()) <= {contract.threat for contract in CONTRACTS}
-    trials = {(c.attempt, c.program, c.network, str(c.limits), str(c.dispatch), c.cancel) for c in CONTRACTS}
+    trials = {
+        (c.attempt, c.program, c.network, str(c.limits), str(c.dispatch), c.cancel, c.in_session) for c in CONTRACTS
+    }
     assert len({contract.id for contract in CONTRACTS}) == len(trials) == len(CONTRACTS)
 
 
