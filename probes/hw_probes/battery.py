@@ -14,6 +14,7 @@ from typing import Any
 
 import hw_adversaries
 from hw_client.client import Client, WorkerError
+from hw_client.errors import OperationFailed
 from hw_client.stack import DevelopmentStack
 from hw_probes import netns, overlay
 from hw_probes.contract import Contract, Need
@@ -23,6 +24,7 @@ from hw_probes.wide_open import WideOpen
 from hw_spec import probes
 from hw_spec.errors import refuse
 from hw_spec.probes import Outcome, ProbeRecord
+from hw_spec.verifier import EvidenceRejected
 
 _LANDLOCK_CREATE_RULESET = 444
 
@@ -91,7 +93,7 @@ def probe(contract: Contract, target: Target) -> ProbeRecord:
     try:
         with Decoys("proxy" in contract.needs) as decoys, target.attack(contract, decoys) as seen:
             testimony = decoys.testimony(contract.witness, seen)
-    except (WorkerError, OSError, TargetError) as error:
+    except (WorkerError, OSError, TargetError, OperationFailed, EvidenceRejected) as error:
         return record("broken", str(error))
     if contract.neighbour and not testimony:
         testimony = contract.neighbour.testimony(seen)

@@ -1,4 +1,4 @@
-"""The manifest overlay that gives the adversaries a runtime, and a lasting folder. Production refuses it."""
+"""The manifest overlay that gives the adversaries a runtime, a lasting folder and sessions. Production refuses it."""
 
 import json
 import shutil
@@ -19,6 +19,7 @@ def _overlay(programs: Path) -> str:
         json.dumps([str(programs)]),
         "overlayVersion = 1\nfolder = { maxBytes = 268_435_456, maxEntries = 10_000 }\n",
     )
+    text += "session = { maxLifeMs = 300_000, maxIdleMs = 120_000, callTimeoutMs = 30_000 }\n"
     for name, hosts in ((RUNTIME, ["*.decoy.test", METADATA, *DISGUISES.values()]), (RUNTIME_WITHOUT_HOSTS, [])):
         text += f'\n[runtimes.{name}]\nbinds = {place}\npath = {place}\nprograms = ["adversary"]\n'
         text += f'egress = {{ hosts = {json.dumps(hosts)}, ports = [{PORT}], allowRanges = ["{OUTSIDE}/32"] }}\n'

@@ -14,7 +14,7 @@ from typing import Protocol
 import hw_adversaries
 from hw_client.client import Client
 from hw_client.run import Run
-from hw_probes import neighbour, raw_client
+from hw_probes import in_session, neighbour, raw_client
 from hw_probes.contract import Contract, Need, Observation, observe
 from hw_probes.decoys import Decoys
 from hw_probes.raw_client import adversary, send
@@ -104,6 +104,9 @@ class Supervised:
 
     @contextlib.contextmanager
     def attack(self, contract: Contract, decoys: Decoys) -> Iterator[Observation]:
+        if contract.in_session:
+            yield in_session.attack(self.client, contract, decoys, {"twin": self._twin, **decoys.names})
+            return
         runs = [Run(self.client, "battery") for _ in range(contract.at_once)]
         beside: list[Observation] = []
         with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(runs)) as pool:

@@ -76,7 +76,7 @@ def _pid_namespace(scratch: Path) -> None:
         scratch,
         ("capability-shell",),
         ("capability_shell.zig", "linux.getpid() != 1", "false"),
-        ("exec.zig", "_ = linux.kill(-1, linux.SIG.KILL);", "if (true) return status;"),
+        ("exec.zig", "_ = linux.kill(-1, linux.SIG.KILL);", "if (true) return;"),
     )
     _edit_arguments(("--unshare-pid", ""), ("--as-pid-1", ""))
     _patch(watched.WatchedProcesses, "check", lambda *_: None)  # it would add up the whole host's memory

@@ -1,13 +1,13 @@
 """`browser_action`: a list of typed steps, and what each of them gave."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, JsonValue
 
 from hw_spec.errors import refuse
 from hw_spec.names import RelativePath
 from hw_spec.text import suggest
-from hw_spec.wire import WireModel
+from hw_spec.wire import ExtendedModel, WireModel
 
 Selector = Annotated[str, Field(min_length=1, max_length=4096)]
 Text = Annotated[str, Field(max_length=1 << 20)]
@@ -29,31 +29,61 @@ class Goto(Step):
     wait_until: Literal["domcontentloaded", "load", "networkidle"] = "load"
 
 
-class Click(Step):
+class FrameStep(Step, ExtendedModel):
+    added_fields: ClassVar[tuple[str, ...]] = ("frame",)
+
+    #: The selector of the iframe that it acts in, or those of several that lie inside each other.
+    frame: Selector | Annotated[list[Selector], Field(min_length=1, max_length=8)] | None = None
+
+
+class Click(FrameStep):
     selector: Selector
 
 
-class Fill(Step):
+class Fill(FrameStep):
     selector: Selector
     value: Text
 
 
-class Press(Step):
+class Press(FrameStep):
     key: Annotated[str, Field(min_length=1, max_length=64)]
     selector: Selector | None = None
 
 
-class WaitFor(Step):
+class WaitFor(FrameStep):
     selector: Selector
     state: Literal["attached", "detached", "visible", "hidden"] = "visible"
 
 
-class ReadText(Step):
+class ReadText(FrameStep):
     selector: Selector = "body"
 
 
-class Evaluate(Step):
+class Evaluate(FrameStep):
     expression: Text
+
+
+class Hover(FrameStep):
+    selector: Selector
+
+
+class Select(FrameStep):
+    selector: Selector
+    #: The value or the label of an option, or those of several.
+    value: Selector | Annotated[list[Selector], Field(max_length=1000)]
+
+
+class Upload(FrameStep):
+    selector: Selector
+    paths: Annotated[list[RelativePath], Field(max_length=100)]
+
+
+class Outline(FrameStep):
+    """The page as a screen reader would have it: a line for each heading, link, control and text."""
+
+
+class Console(Step):
+    """The console's messages and the page's uncaught errors, since they were last asked for."""
 
 
 class Screenshot(Step):
@@ -75,6 +105,11 @@ STEPS: dict[str, type[Step]] = {
     "evaluate": Evaluate,
     "screenshot": Screenshot,
     "pdf": Pdf,
+    "hover": Hover,
+    "select": Select,
+    "upload": Upload,
+    "outline": Outline,
+    "console": Console,
 }
 
 

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator, mod
 from hw_spec.browser import BrowserAction
 from hw_spec.errors import refuse
 from hw_spec.hashing import Digest, canonical_digest
-from hw_spec.limits import MIB, TIB, FolderLimitOverrides, LimitOverrides
+from hw_spec.limits import MIB, TIB, FolderLimitOverrides, LimitOverrides, TimeoutMs
 from hw_spec.names import PATH_MAX_BYTES, Argument, EnvName, Id, Program, RelativePath, check_relative_path
 from hw_spec.tree import FOLDER_PATH, TreeHash
 from hw_spec.versions import SchemaVersion
@@ -139,6 +139,17 @@ class RunClose(WireModel):
     """Deletes the run's files and kept results."""
 
 
+class OpenSession(WireModel):
+    """Opens a sandbox that takes calls until it is closed. `limits.timeoutMs` is its longest life."""
+
+    #: It ends once it has had no call for this long.
+    idle_ms: TimeoutMs | None = None
+    #: The interpreter of its `python` calls, named like an argv[0].
+    python: Annotated[Argument, Field(min_length=1, max_length=PATH_MAX_BYTES)] = "python3"
+    #: Whether each call lists the files that have changed.
+    list_changes: bool = True
+
+
 class FolderExecArgv(ExecArgv):
     """`cwd` may be relative to /workspace/run. An argv[0] with a slash may be relative to `cwd`."""
 
@@ -193,7 +204,7 @@ class FolderImport(WireModel):
 
 
 ArtifactArgs = ArtifactWrite | ArtifactRead | ArtifactUpload | ArtifactDownload
-Args = ExecArgv | BrowserAction | ArtifactArgs | ArtifactList | RunClose
+Args = ExecArgv | BrowserAction | ArtifactArgs | ArtifactList | RunClose | OpenSession
 
 #: Every handler of a run without a lasting folder, with its arguments.
 HANDLER_ARGS: dict[str, type[Args]] = {
@@ -205,6 +216,7 @@ HANDLER_ARGS: dict[str, type[Args]] = {
     "browser_action": BrowserAction,
     "exec_argv": ExecArgv,
     "run_close": RunClose,
+    "session": OpenSession,
 }
 #: The same for a run with one.
 FOLDER_ARGS: dict[str, type[WireModel]] = {
@@ -273,8 +285,10 @@ class Dispatch(OperationIds, ExtendedModel):
     @classmethod
     def _args_fit_the_operation(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         # The arguments of an operation that an operator named are checked on admission.
-        if model := args_model(info.data.get("op", ""), info.data.get("persistent")):
-            if "env" in args and issubclass(model, ExecArgv) and info.data.get("schema_version") == 1:
+        model = args_model(info.data.get("op", ""), info.data.get("persistent"))
+        is_version_1 = info.data.get("schema_version") == 1
+        if model and not (is_version_1 and model is OpenSession):  # in version 1, that name is the operator's too
+            if "env" in args and issubclass(model, ExecArgv) and is_version_1:
                 raise refuse("env", _NO_ENVIRONMENT)
             model.from_wire(args)
         return args

@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
+from hw_spec.chain import session_violations
 from hw_spec.errors import refuse
 from hw_spec.policy import Policy
 from hw_spec.verifier import violations
@@ -42,7 +43,11 @@ class Judgement:
 def judge(case: Path) -> Judgement:
     dispatch, result = (load_json(read_file(f), str(f)) for f in (case / "dispatch.json", case / "result.json"))
     expected = Expectation.from_json(read_file(case / "expected.json"), str(case / "expected.json"))
-    found = violations(result, dispatch, Policy.load(case / "policy.json"))
+    policy, calls = Policy.load(case / "policy.json"), case / "calls.json"
+    if calls.exists():
+        found = session_violations(result, dispatch, load_json(read_file(calls), str(calls)), policy)
+    else:
+        found = violations(result, dispatch, policy)
     observed = {f"{violation.code} {violation.field}".strip() for violation in found}
     return Judgement(case.name, tuple(sorted(expected.violations)), tuple(sorted(observed)))
 

@@ -10,7 +10,7 @@ from hw_spec.dispatch import Network
 from hw_spec.egress import EgressPolicy
 from hw_spec.errors import refuse
 from hw_spec.hashing import digest
-from hw_spec.limits import MIB, TIB, DiskBytes, FolderLimits, LimitOverrides, Limits
+from hw_spec.limits import MIB, TIB, DiskBytes, FolderLimits, LimitOverrides, Limits, TimeoutMs
 from hw_spec.names import AbsolutePath, Argument, Id, Program, is_shell
 from hw_spec.names import EnvName as EnvName
 from hw_spec.text import quoted, suggest
@@ -94,8 +94,18 @@ class FolderPolicy(FolderLimits):
     limits: LimitOverrides = Field(default_factory=LimitOverrides)
 
 
+class SessionPolicy(WireModel):
+    #: Each is the default, and the most that a dispatch may ask for.
+    max_life_ms: TimeoutMs
+    max_idle_ms: TimeoutMs
+    #: The default for one call. Its ceiling is that of an operation's `timeoutMs`.
+    call_timeout_ms: TimeoutMs
+    #: The defaults of a session, where its runtime sets none.
+    limits: LimitOverrides = Field(default_factory=LimitOverrides)
+
+
 class Manifest(ExtendedModel):
-    added_fields: ClassVar[tuple[str, ...]] = ("require_amendment", "folder")
+    added_fields: ClassVar[tuple[str, ...]] = ("require_amendment", "folder", "session")
 
     manifest_version: Version1
     default_runtime: Id
@@ -109,12 +119,14 @@ class Manifest(ExtendedModel):
     require_amendment: bool = False
     #: Without it, no run gets a lasting folder.
     folder: FolderPolicy | None = None
+    #: Without it, no session is opened.
+    session: SessionPolicy | None = None
 
     @property
     def needs_amendment(self) -> bool:
         """Whether production may run this manifest only once the amendment to ADR-022 is cosigned."""
         in_a_runtime = any(runtime.workspace_programs or runtime.dispatch_env for runtime in self.runtimes.values())
-        return self.require_amendment or self.folder is not None or in_a_runtime
+        return self.require_amendment or self.folder is not None or self.session is not None or in_a_runtime
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -127,6 +139,12 @@ class Manifest(ExtendedModel):
         }
         if self.folder:
             defaults["folder.limits"] = self.limits.overridden(self.folder.limits)
+        if self.session:
+            defaults["session.limits"] = self.limits.overridden(self.session.limits)
+            if self.session.limits.timeout_ms:
+                raise refuse("session.limits.timeoutMs", "set session.maxLifeMs or session.callTimeoutMs instead")
+            if self.session.call_timeout_ms > (most := self.ceilings.timeout_ms):
+                raise refuse("session.callTimeoutMs", f"is above ceilings.timeoutMs of {most}; lower it or raise that")
         for field, limits in defaults.items():
             for name, ceiling in limits.above(self.ceilings).items():
                 raise refuse(f"{field}.{name}", f"is above its ceiling of {ceiling}; lower it or raise that")
@@ -136,12 +154,13 @@ class Manifest(ExtendedModel):
 class Overlay(ExtendedModel):
     """Adds runtimes to a manifest, for the battery. Production refuses one."""
 
-    added_fields: ClassVar[tuple[str, ...]] = ("folder",)
+    added_fields: ClassVar[tuple[str, ...]] = ("folder", "session")
 
     overlay_version: Version1
     runtimes: dict[Id, Runtime]
-    #: For a manifest that offers no lasting folder itself.
+    #: For a manifest that offers no lasting folder itself, or no session.
     folder: FolderPolicy | None = None
+    session: SessionPolicy | None = None
 
 
 @dataclass(frozen=True)
@@ -168,9 +187,13 @@ class LoadedManifest:
         overlay = Overlay.from_toml(data, source)
         for name in overlay.runtimes.keys() & self.manifest.runtimes.keys():
             raise refuse(f"runtimes.{name}", "the manifest has this runtime; choose another name", source)
-        added = {
+        added: dict[str, object] = {
             "runtimes": self.manifest.runtimes | overlay.runtimes,
             "folder": self.manifest.folder or overlay.folder,
+            "session": self.manifest.session or overlay.session,
         }
+        if overlay.session:
+            entry = OperationEntry(handler="session", workspace="read-write", networks=["off", "proxy-only"])
+            added["operations"] = {"session": entry} | self.manifest.operations
         checked = Manifest.from_wire(self.manifest.model_copy(update=added).to_wire(), source)
         return LoadedManifest(checked, f"{self.source} with {source}", self.hash, digest(data), self.manifest)

@@ -5,6 +5,7 @@ from typing import Any
 
 import hw_spec
 from hw_spec import service
+from hw_spec.calls import CallRequest, CallResult
 from hw_spec.dispatch import Dispatch, OperationIds
 from hw_spec.result import Result
 from hw_spec.service import CancelAnswer, Health, LiveOutput, Problem
@@ -22,7 +23,8 @@ _PROBLEMS = {
     401: "The token is missing or wrong.",
     404: "There is no such schema.",
     408: "The body came too slowly.",
-    409: "Another dispatch has these ids. For a download: it has no `ok` result here, or the file has changed.",
+    409: "Another dispatch has these ids. For a download: it has no `ok` result here, or the file has changed. "
+    "For a call: its session is not open here, or it is not the next one.",
     413: "The body is larger than the worker's requestMaxBytes.",
     429: "The host is at its capacity.",
     503: "The supervisor is down or draining.",
@@ -44,7 +46,7 @@ _DISPATCH = {
 }
 _EVENTS = (
     "With `Accept: text/event-stream`: `stdout` and `stderr` events, which nothing vouches for, and last a `result` "
-    "or a `problem`."
+    "or a `problem`. A session's dispatch gets an `open` event once it takes calls."
 )
 
 
@@ -65,9 +67,11 @@ def _post(name: str, summary: str, body: Json, answer: str, content: Json, *head
 
 def document(ref: Callable[[type[WireModel]], Json], schema_files: list[str]) -> Json:
     dispatch, result, anything = _json(ref(Dispatch)), _json(ref(Result)), _json({"type": "object"})
-    data = {"anyOf": [ref(LiveOutput), ref(Result), ref(Problem)]}
+    data = {"anyOf": [ref(LiveOutput), ref(Result), ref(CallResult), ref(Problem)]}
     events = {service.EVENT_STREAM: {"schema": {"description": _EVENTS}, "x-event-data": data}}
     signed = "The signed result, whatever its `status`. Verify it before you use it."
+    call, answer = _json(ref(CallRequest)), _json(ref(CallResult))
+    answered = "The call's answer with its receipt, whatever its `status`. Verify it before you use it."
     health = _operation("health", "Whether operations are taken", "They are.", _json(ref(Health)))
     health["responses"]["503"] = {"description": "They are not.", "content": _json(ref(Health))}
     text = {"text/plain": {"schema": {"type": "string"}}}
@@ -85,6 +89,10 @@ def document(ref: Callable[[type[WireModel]], Json], schema_files: list[str]) ->
             dispatch,
             "The content. Compare its hash with the signed result's.",
             _BYTES,
+        ),
+        service.CALLS_ROUTE: _post("call", "Make the next call of a session", call, answered, answer | events),
+        service.CANCEL_CALL_ROUTE: _post(
+            "cancelCall", "Interrupt this call, or keep it from running, unless it is over", call, answered, answer
         ),
         service.HEALTH_ROUTE: {"get": health},
         service.METRICS_ROUTE: {"get": _operation("metrics", "Prometheus metrics", "The metrics.", text, (503,))},

@@ -35,7 +35,7 @@ class Policy(ExtendedModel):
     refused_names: ClassVar[dict[str, str]] = {
         field.alias or name: "put it in the table pins, as a list" for name, field in Pins.model_fields.items()
     }
-    added_fields: ClassVar[tuple[str, ...]] = ("amendment_hash", "min_schema_version")
+    added_fields: ClassVar[tuple[str, ...]] = ("amendment_hash", "min_schema_version", "allow_sessions")
 
     policy_version: Version1
     mode: Mode = "production"
@@ -49,6 +49,8 @@ class Policy(ExtendedModel):
     ceilings: LimitOverrides = Field(default_factory=LimitOverrides)
     networks: Annotated[list[Network], Field(min_length=1)] | None = None
     require_landlock: bool = False
+    #: A call receipt comes before any cleanup, so sessions are accepted only by choice.
+    allow_sessions: bool = False
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -80,6 +80,14 @@ class Reason(StrEnum):
     FOLDER_TOO_DEEP = "folder_too_deep", "error", "run_store_full"
     FOLDER_UNREADABLE = "folder_unreadable", "error", "run_store_full"
     ARCHIVE_REFUSED = "archive_refused", "error", "artifact_failed"
+    FOLDER_IN_SESSION = "folder_in_session", "denied", "host_not_ready"
+    SESSION_IDLE = "session_idle", "timeout", "timeout"
+
+    # Only in the receipt of a session's call.
+    PYTHON_ERROR = "python_error", "error", "exit_nonzero"
+    STATE_LOST = "state_lost", "error", "sandbox_died"
+    STDIN_CLOSED = "stdin_closed", "error", "exec_failed"
+    SESSION_ENDED = "session_ended", "error", "sandbox_died"
 
 
 #: Each reason that version 1 lacks, with the one that a version 1 result gives instead.
@@ -88,7 +96,13 @@ NEW_REASONS: dict[str, Reason] = {
 }
 
 #: These depend on the moment or the worker. Where nothing ran, the dispatch is judged afresh if it is sent again.
-NOT_KEPT = (Reason.HOST_NOT_READY, Reason.RUN_STORE_LOST, Reason.SPECIALIST_MISMATCH, Reason.HOST_DISK_FULL)
+NOT_KEPT = (
+    Reason.HOST_NOT_READY,
+    Reason.RUN_STORE_LOST,
+    Reason.SPECIALIST_MISMATCH,
+    Reason.HOST_DISK_FULL,
+    Reason.FOLDER_IN_SESSION,
+)
 
 #: These say that the dispatch was taken before, and not how it ended. They list no outputs, although it may have some.
 OUTCOME_LOST = (Reason.INTERRUPTED, Reason.RESULT_EXPIRED)

@@ -77,6 +77,14 @@ class SkippedOutput(WireModel):
     reason: Literal["symlink", "special_file", "bad_name", "name_conflict", "not_lasting"]
 
 
+class SessionEnd(WireModel):
+    """Where a session's chain of call receipts ends. Both hashes are null if it took no call."""
+
+    call_count: int
+    last_call_hash: Digest | None
+    last_receipt_hash: Digest | None
+
+
 class Result(OperationIds):
     """Evidence about a sandbox is null when the operation ended before there was one to observe."""
 
@@ -141,6 +149,8 @@ class Result(OperationIds):
     changes_omitted: int | None = None
     #: What the folder could hold during an operation that was free to add to it.
     folder_limits: FolderLimits | None = None
+    #: Only for an operation that was opened as a session.
+    session: SessionEnd | None = None
 
     receipt: Envelope
 

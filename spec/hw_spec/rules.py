@@ -301,6 +301,20 @@ def _changes(e: Evidence, changes: list[Any] | None) -> object:
     return changes is not None and is_same == bool(changes) and "must be empty if and only if the tree is the same"
 
 
+def _session_allowed(e: Evidence, session: object) -> object:
+    return session is not None and not e.policy.allow_sessions and "is set, but the policy lacks allowSessions = true"
+
+
+def _session(e: Evidence, session: object) -> object:
+    if session is None:
+        is_session = e.dispatch.op == "session" and e.dispatch.schema_version > 1
+        return e.ok and is_session and "is null, so nothing says which calls this success covers"
+    hashes = [e.read("session", name) for name in ("lastCallHash", "lastReceiptHash")]
+    count = e.read("session", "callCount")
+    is_sound = e.launched and (all(hashes) if count > 0 else count == 0 and not any(hashes) and not e.ok)
+    return not is_sound and "must name the last call of a sandbox that took any, and a success has taken some"
+
+
 def _limit_rules(code: str, bounds: str, whose: str) -> Iterator[Rule]:
     for name, field in LimitOverrides.model_fields.items():
         yield _rule(code, f"limits.{field.alias}", partial(_within, attrgetter(bounds), whose, name))
@@ -348,6 +362,8 @@ RULES = (
         )
         for name, field in FolderLimits.model_fields.items()
     ),
+    _rule("session_not_allowed", "session", _session_allowed),
+    _rule("session_inconsistent", "session", _session),
     _rule("network_mismatch", "requestedNetwork", _requested_network),
     _rule("network_mismatch", "effectiveNetwork", _effective_network),
     _rule("network_not_allowed", "effectiveNetwork", _allowed_network),

@@ -11,6 +11,7 @@ from pydantic_core import core_schema
 
 from hw_spec import openapi
 from hw_spec.browser import STEPS
+from hw_spec.calls import CALL_ARGS, CallRequest, CallResult
 from hw_spec.dispatch import FOLDER_ARGS, HANDLER_ARGS, Dispatch, OperationIds
 from hw_spec.dsse import Envelope
 from hw_spec.egress import NEW_EGRESS_REASONS
@@ -28,12 +29,14 @@ FOLDER = Path(__file__).with_name("schema")
 #: What people write may leave defaults out. What the service answers has every field.
 _WRITTEN: dict[str, type[WireModel]] = {
     "dispatch": Dispatch,
+    "call": CallRequest,
     "cancel": OperationIds,
     "policy": Policy,
     "fixture": Expectation,
 }
 _ANSWERED: dict[str, type[WireModel]] = {
     "result": Result,
+    "call-result": CallResult,
     "receipt": Envelope,
     "cancel-answer": CancelAnswer,
     "health": Health,
@@ -47,6 +50,7 @@ _PATH = f"{_NAME}(/{_NAME})*"
 _BYTES = f"At most {PATH_MAX_BYTES} bytes of UTF-8, and 255 in each part."
 #: pydantic cannot see into a validator, so this says what each one demands. A new one must get a row.
 _VALIDATORS: dict[str, JsonSchemaValue] = {
+    "_args_fit_the_call": {},
     "_args_fit_the_operation": {},
     "_check_argument": {"pattern": r"^[^\x00]*$"},
     "_check_argv": {"description": "The first names a program. At most 131,071 bytes each, and 1 MiB together."},
@@ -63,6 +67,7 @@ _VALIDATORS: dict[str, JsonSchemaValue] = {
     "_check_public_key": {"pattern": "^ed25519:[A-Za-z0-9+/]{42}[AEIMQUYcgkosw048]=$"},
     "_check_url": {"pattern": "^[Hh][Tt][Tt][Pp][Ss]?://"},
     "_folder_fields_fit": {},
+    "_is_a_call": {"enum": [*CALL_ARGS]},
     "_verdict_fits": {},
     "_with_defaults": {},
     "check_relative_path": {"pattern": f"^{_PATH}$", "maxLength": PATH_MAX_BYTES, "description": _BYTES},
@@ -93,7 +98,7 @@ def _ref(model: type[WireModel]) -> JsonSchemaValue:
 
 
 def _definitions() -> dict[str, JsonSchemaValue]:
-    written = (*_WRITTEN.values(), *HANDLER_ARGS.values(), *FOLDER_ARGS.values(), *STEPS.values())
+    written = (*_WRITTEN.values(), *HANDLER_ARGS.values(), *FOLDER_ARGS.values(), *CALL_ARGS.values(), *STEPS.values())
     models: list[tuple[type[WireModel], JsonSchemaMode]] = [(model, "validation") for model in written]
     models += [(model, "serialization") for model in _ANSWERED.values()]
     found: dict[str, JsonSchemaValue] = models_json_schema(models, schema_generator=_Generator)[1]["$defs"]
@@ -109,6 +114,10 @@ def _definitions() -> dict[str, JsonSchemaValue]:
             {"properties": {"persistent": null, "args": {"properties": {"env": False}}}},
         ],
     }
+    found["CallRequest"]["oneOf"] = [
+        {"title": call, "properties": {"call": {"const": call}, "args": _ref(model)}}
+        for call, model in CALL_ARGS.items()
+    ]
     found["BrowserAction"]["properties"]["steps"]["items"] = {"oneOf": [_ref(step) for step in STEPS.values()]}
     for kind, step in STEPS.items():
         found[step.__name__]["properties"]["type"] = {"const": kind}

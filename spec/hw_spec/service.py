@@ -15,6 +15,8 @@ OPS_ROUTE = "/v1/sandbox/ops"
 CANCEL_ROUTE = "/v1/sandbox/ops/cancel"
 UPLOAD_ROUTE = "/v1/sandbox/ops/upload"
 DOWNLOAD_ROUTE = "/v1/sandbox/ops/download"
+CALLS_ROUTE = "/v1/sandbox/calls"
+CANCEL_CALL_ROUTE = "/v1/sandbox/calls/cancel"
 HEALTH_ROUTE = "/health"
 METRICS_ROUTE = "/metrics"
 OPENAPI_ROUTE = "/openapi.json"
@@ -91,8 +93,12 @@ class Verb(IntEnum):
     DOWNLOAD = 6
     METRICS = 7
     STATUS = 8
-    #: From a worker that begins to drain: refuse every dispatch that waits for a place.
+    #: From a worker that begins to drain: refuse every dispatch that waits for a place, and end each idle session.
     DISMISS_QUEUE = 9
+    #: A session's call, the same with its output as it comes, and the same to be cancelled if it is not yet over.
+    CALL = 10
+    FOLLOW_CALL = 11
+    CANCEL_CALL = 12
 
 
 #: Added to a verb by a worker that drains: answer or cancel a dispatch that is known, and start or bar none.
@@ -111,6 +117,8 @@ class Interim(IntEnum):
     #: Its body is a `ResultHead`, and the result's JSON follows it as raw bytes. They end the answer.
     #: The JSON must hold no raw line break, because it may become the data of one server-sent event.
     RESULT = 104
+    #: The session that this dispatch opens now takes calls.
+    OPEN = 105
 
 
 def ends_answer(code: int) -> bool:

@@ -83,12 +83,12 @@ def violations(result: object, dispatch: Mapping[str, Any], policy: Policy) -> l
     return _judge(result, dispatch, policy)[1]
 
 
-def audit(receipt: object, trusted_keys: Iterable[str]) -> dict[str, Any]:
+def audit(receipt: object, trusted_keys: Iterable[str], payload_type: str = PAYLOAD_TYPE) -> dict[str, Any]:
     """What a trusted host signed. It needs neither the dispatch nor the output, and applies no policy."""
-    if _bulk_violations(Envelope, receipt):
+    if bulk_violations(Envelope, receipt):
         raise EvidenceRejected([Violation("receipt_invalid", "receipt", "is malformed: it holds too much")])
     try:
-        signed = load_json(_open(Envelope.from_wire(receipt), list(trusted_keys)))
+        signed = load_json(open_receipt(Envelope.from_wire(receipt), list(trusted_keys), payload_type))
     except InputError as error:
         raise EvidenceRejected([Violation("receipt_invalid", "receipt", f"is malformed: {error}")]) from None
     if not isinstance(signed, dict):
@@ -99,7 +99,7 @@ def audit(receipt: object, trusted_keys: Iterable[str]) -> dict[str, Any]:
 def _judge(result: object, sent: Mapping[str, Any], policy: Policy) -> tuple[Result | None, list[Violation]]:
     if not isinstance(result, dict):
         return None, [Violation("field_invalid", "", "should be an object of named fields")]
-    if found := _bulk_violations(Result, result):
+    if found := bulk_violations(Result, result):
         return None, found
     of_the_dispatch: list[Violation] = []
     dispatch, dispatch_hash = _read_dispatch(sent, of_the_dispatch)
@@ -124,7 +124,9 @@ def _judge(result: object, sent: Mapping[str, Any], policy: Policy) -> tuple[Res
     invalid = {location[0] for location in faulty if location}
     if "receipt" not in invalid:
         try:
-            signed = _open(parsed.receipt if parsed else Envelope.from_wire(result["receipt"]), policy.trusted_keys)
+            signed = open_receipt(
+                parsed.receipt if parsed else Envelope.from_wire(result["receipt"]), policy.trusted_keys
+            )
         except EvidenceRejected as rejected:
             found += rejected.violations
         else:
@@ -133,7 +135,8 @@ def _judge(result: object, sent: Mapping[str, Any], policy: Policy) -> tuple[Res
     return parsed, found[:_MAX_LISTED]
 
 
-def _bulk_violations(model: type[WireModel], value: object) -> list[Violation]:
+def bulk_violations(model: type[WireModel], value: object) -> list[Violation]:
+    """Faults in a value that is too large to be left to pydantic."""
     faults = map(_fault, itertools.islice(bulk_faults(model, value), _MAX_LISTED))
     return [Violation(code, _dotted(location), message) for location, code, message in faults]
 
@@ -221,9 +224,10 @@ def _read_dispatch(sent: Mapping[str, Any], found: list[Violation]) -> tuple[Dis
         return None, ""
 
 
-def _open(receipt: Envelope, trusted_keys: Sequence[str]) -> bytes:
+def open_receipt(receipt: Envelope, trusted_keys: Sequence[str], payload_type: str = PAYLOAD_TYPE) -> bytes:
+    """The bytes that a trusted key has signed as this type. Raises EvidenceRejected."""
     try:
-        return receipt.open(PAYLOAD_TYPE, trusted_keys)
+        return receipt.open(payload_type, trusted_keys)
     except UntrustedKey:
         cause = "is signed by a key that is not trusted" if trusted_keys else "cannot be checked, as no key is trusted"
         violation = Violation("receipt_untrusted", "receipt", f"{cause}; {_HOW_TO_TRUST}")

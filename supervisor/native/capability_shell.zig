@@ -6,6 +6,7 @@ const artifacts = @import("artifacts.zig");
 const exec = @import("exec.zig");
 const lasting = @import("folder.zig");
 const protocol = @import("protocol.zig");
+const session = @import("session.zig");
 const sys = @import("sys.zig");
 const linux = sys.linux;
 
@@ -34,21 +35,15 @@ fn serve() !void {
     const bytes = try (std.fs.File{ .handle = control }).readToEndAlloc(arena, request_max_bytes);
     const report = switch (try protocol.parse(arena, bytes)) {
         .exec_argv => |request| try exec.run(arena, request),
-        .artifact_read => |request| try artifacts.read(try folder("/workspace/input"), request, 1),
-        .artifact_list => try artifacts.count(arena, try folder("/workspace/input")),
-        .artifact_write => |request| try artifacts.write(arena, try folder("/workspace/output"), request, 0),
-        .folder_read => |request| try lasting.read(try folder("/workspace/run"), request, 1),
-        .folder_write => |request| try lasting.write(arena, try folder("/workspace/run"), request, 0),
-        .folder_remove => |request| try lasting.remove(arena, try folder("/workspace/run"), request),
-        .folder_move => |request| try lasting.move(arena, try folder("/workspace/run"), request),
+        .artifact_read => |request| try artifacts.read(try sys.openFolder("/workspace/input"), request, 1),
+        .artifact_list => try artifacts.count(arena, try sys.openFolder("/workspace/input")),
+        .artifact_write => |request| try artifacts.write(arena, try sys.openFolder("/workspace/output"), request, 0),
+        .session => |request| try session.serve(request),
+        else => |request| try lasting.handle(arena, try sys.openFolder("/workspace/run"), request),
     };
     try sys.writeAll(control, try protocol.render(arena, report));
 }
 
-fn folder(path: [*:0]const u8) sys.Error!i32 {
-    return sys.checkFd(linux.open(path, .{ .DIRECTORY = true, .CLOEXEC = true }, 0));
-}
-
 test {
-    _ = .{ artifacts, exec, lasting, protocol, sys, @import("landlock.zig") };
+    _ = .{ artifacts, exec, lasting, protocol, session, sys, @import("changes.zig"), @import("job.zig"), @import("landlock.zig") };
 }

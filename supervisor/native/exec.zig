@@ -11,18 +11,13 @@ const Text = protocol.Text;
 /// Why the child could not become the program. It travels on a pipe that a successful exec closes.
 const Failure = struct { reason: protocol.Reason, errno: linux.E };
 
+/// Runs the program to its end, and then ends every other process.
 pub fn run(arena: std.mem.Allocator, request: protocol.Exec) !Report {
-    const program = try locate(arena, request.workspaceFile orelse request.argv[0], request.search) orelse
-        return .{ .reason = .executable_not_found };
-    const is_allowed = if (request.workspaceFile != null) leadsToAllowed(program, request.allowlist) else listed(program, request.allowlist);
-    if (!is_allowed) return .{ .reason = .executable_not_allowed };
-    const argv = try terminated(arena, request.argv);
-    const env = try terminated(arena, request.env);
     const pipe = try std.posix.pipe2(.{ .CLOEXEC = true });
     const child = sys.check(linux.fork()) catch return .failure(.exec_failed);
     var failure: Failure = undefined;
     if (child == 0) {
-        failure.reason = become(request, program, argv, env);
+        failure.reason = become(arena, request);
         failure.errno = sys.errno;
         sys.writeAll(pipe[1], std.mem.asBytes(&failure)) catch {};
         linux.exit_group(127);
@@ -34,7 +29,7 @@ pub fn run(arena: std.mem.Allocator, request: protocol.Exec) !Report {
         sys.errno = failure.errno;
         return .failure(failure.reason);
     }
-    return if (linux.W.IFEXITED(status)) .{ .exitCode = linux.W.EXITSTATUS(status) } else .{ .signal = linux.W.TERMSIG(status) };
+    return .ofStatus(status);
 }
 
 fn locate(arena: std.mem.Allocator, name: Text, search: []const Text) !?Text {
@@ -74,8 +69,14 @@ fn terminated(arena: std.mem.Allocator, texts: []const Text) !Pointers {
     return pointers.ptr;
 }
 
-/// Returns only on failure.
-fn become(request: protocol.Exec, program: Text, argv: Pointers, env: Pointers) protocol.Reason {
+/// Turns this process into the program. Returns only on failure.
+pub fn become(arena: std.mem.Allocator, request: protocol.Exec) protocol.Reason {
+    const found = locate(arena, request.workspaceFile orelse request.argv[0], request.search) catch return .exec_failed;
+    const program = found orelse return .executable_not_found;
+    const is_allowed = if (request.workspaceFile != null) leadsToAllowed(program, request.allowlist) else listed(program, request.allowlist);
+    if (!is_allowed) return .executable_not_allowed;
+    const argv = terminated(arena, request.argv) catch return .exec_failed;
+    const env = terminated(arena, request.env) catch return .exec_failed;
     _ = sys.check(linux.chdir(request.cwd)) catch return .cwd_not_found;
     confine(request, program) catch return .landlock_failed;
     for (request.rlimits) |limit| sys.lowerLimit(limit.resource, limit.value) catch return .exec_failed;
@@ -110,16 +111,21 @@ fn beneathAny(path: Text, folders: []const Text) bool {
     return false;
 }
 
-/// Reaps orphans until the program ends, then ends whatever it left running. The kernel would
-/// do that when we exit, but would not count their CPU time.
+pub const all_children = 0x40000000;
+
+/// Reaps orphans until the program ends.
 fn outlive(program: usize) sys.Error!u32 {
-    const all_children = 0x40000000;
     var status: u32 = 0;
     while (try sys.check(linux.wait4(-1, &status, all_children, null)) != program) {}
+    endEveryProcess();
+    return status;
+}
+
+/// The kernel would do this when we exit, but would not count their CPU time.
+pub fn endEveryProcess() void {
     _ = linux.kill(-1, linux.SIG.KILL);
     var ignored: u32 = 0;
     while (linux.E.init(linux.wait4(-1, &ignored, all_children, null)) == .SUCCESS) {}
-    return status;
 }
 
 test "an empty allowlist allows nothing, and a match is exact" {

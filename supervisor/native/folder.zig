@@ -1,4 +1,4 @@
-//! The handlers that read, write, move and remove in a lasting folder. They run inside the sandbox.
+//! The handlers that read, write, list, move and remove in a lasting folder. They run inside the sandbox.
 //! A link on the way is followed only if it is relative and stays in the folder.
 
 const std = @import("std");
@@ -10,7 +10,20 @@ const linux = sys.linux;
 const Report = protocol.Report;
 const Text = protocol.Text;
 
+const depth_max = 128;
 const done = Report{ .payload = .{} };
+
+/// Content comes on stdin, and leaves on stdout.
+pub fn handle(arena: std.mem.Allocator, top: i32, request: protocol.Request) !Report {
+    return switch (request) {
+        .folder_read => |asked| read(top, asked, 1),
+        .folder_write => |asked| write(arena, top, asked, 0),
+        .folder_list => |asked| if (list(arena, top, "", asked.path, 1)) done else |_| .failure(.artifact_failed),
+        .folder_remove => |asked| remove(arena, top, asked),
+        .folder_move => |asked| move(arena, top, asked),
+        else => error.NotAFolderHandler,
+    };
+}
 
 pub fn read(top: i32, request: protocol.Read, sink: i32) !Report {
     const fd = sys.openWithin(top, request.path, .{ .NONBLOCK = true }, 0) catch return artifacts.notOpened();
@@ -42,6 +55,39 @@ fn install(arena: std.mem.Allocator, fd: i32, place: Place, executable: ?bool) !
     _ = try sys.check(linux.linkat(linux.AT.FDCWD, content, place.dir, draft, linux.AT.SYMLINK_FOLLOW));
     errdefer _ = linux.unlinkat(place.dir, draft, 0);
     _ = try sys.check(linux.renameat(place.dir, draft, place.dir, place.name));
+}
+
+/// Writes `SIZE SHA256 PATH` and a NUL for each file whose path begins with `prefix`, in no order. It serves a
+/// session, where no scan can be made because programs are alive. What vanishes meanwhile is left out.
+fn list(arena: std.mem.Allocator, dir: i32, above: []const u8, prefix: []const u8, sink: i32) !void {
+    sys.errno = .NAMETOOLONG;
+    if (std.mem.count(u8, above, "/") > depth_max) return error.Syscall;
+    var entries = tree.Entries{ .fd = dir };
+    while (try entries.next()) |name| {
+        const found = (Place{ .dir = dir, .name = name }).stat() catch |err| if (sys.errno == .NOENT) continue else return err;
+        const is_folder = linux.S.ISDIR(found.mode);
+        const path = try std.mem.concat(arena, u8, &.{ above, name, if (is_folder) "/" else "" });
+        defer arena.free(path);
+        const is_wanted = std.mem.startsWith(u8, path, prefix) or (is_folder and std.mem.startsWith(u8, prefix, path));
+        if (!is_wanted or !(is_folder or linux.S.ISREG(found.mode))) continue;
+        const fd = sys.openBeneath(dir, name, .{ .NONBLOCK = true }, 0) catch |err| if (sys.errno == .NOENT) continue else return err;
+        defer sys.close(fd);
+        if (is_folder) try list(arena, fd, path, prefix, sink) else try describe(arena, fd, path, sink);
+    }
+}
+
+noinline fn describe(arena: std.mem.Allocator, fd: i32, path: []const u8, sink: i32) !void {
+    var total = std.crypto.hash.sha2.Sha256.init(.{});
+    var buffer: [1 << 16]u8 = undefined;
+    while (true) {
+        const piece = try sys.read(fd, &buffer);
+        if (piece.len == 0) break;
+        total.update(piece);
+    }
+    const size = total.total_len;
+    const line = try std.fmt.allocPrint(arena, "{d} {x} {s}\x00", .{ size, &total.finalResult(), path });
+    defer arena.free(line);
+    try sys.writeAll(sink, line);
 }
 
 /// Whatever modes a program has left on it, or on the folder that holds it. A link is removed, not its target.

@@ -34,6 +34,9 @@ pub const Move = struct { path: Text, to: Text };
 /// Counts the files in the input. The supervisor chose them, so it knows their names.
 pub const List = struct {};
 
+/// Takes steps on stdin until that closes. `path` is the folder in which its file handlers work.
+pub const Session = struct { path: Text, keepBytes: u32, listChanges: bool };
+
 /// One key, which names the handler.
 pub const Request = union(enum) {
     exec_argv: Exec,
@@ -44,6 +47,28 @@ pub const Request = union(enum) {
     folder_write: Replace,
     folder_remove: Write,
     folder_move: Move,
+    /// Its `path` is the start of the paths that are wanted.
+    folder_list: Write,
+    session: Session,
+};
+
+/// A program's output is buffered between steps. A driver has a channel, on which it answers each line with a
+/// line. A transfer loses nothing: its output is read only during a step, a piece at a time.
+pub const Style = enum { program, driver, transfer };
+
+/// What a session's shell does for one call. The bytes that follow it go to the job's stdin, or to its channel.
+pub const Step = struct {
+    /// The job that it is about. With none, it only reports.
+    slot: ?u8 = null,
+    /// Takes the place of whatever is in the slot.
+    start: ?struct { request: Request, style: Style } = null,
+    closeStdin: bool = false,
+    signal: ?u8 = null,
+    /// Whether the job's output, and its end, are reported.
+    follow: bool = false,
+    until: enum { now, started, fed, ended, answered } = .now,
+    timeoutMs: u32,
+    atTimeout: enum { leave, kill, interrupt } = .leave,
 };
 
 /// Each is one of the supervisor's reasons.
@@ -69,14 +94,40 @@ pub const Report = struct {
         count: ?u64 = null,
     } = null,
 
+    pub fn ofStatus(status: u32) Report {
+        const W = std.os.linux.W;
+        return if (W.IFEXITED(status)) .{ .exitCode = W.EXITSTATUS(status) } else .{ .signal = W.TERMSIG(status) };
+    }
+
     /// A failure whose cause is the last system call.
     pub fn failure(reason: Reason) Report {
         return .{ .reason = reason, .errno = sys.errnoName() };
     }
 };
 
+pub const StepReport = struct {
+    /// How the job ended, if this step has seen that.
+    ended: ?Report = null,
+    /// Whether a driver's answer says that it has succeeded. Null if it gave none.
+    succeeded: ?bool = null,
+    timedOut: bool = false,
+    stdinBytes: usize = 0,
+    /// Whether output was lost from the buffer before this step.
+    stdoutDropped: bool = false,
+    stderrDropped: bool = false,
+};
+
+pub fn parseStep(arena: std.mem.Allocator, bytes: []const u8) !Step {
+    const step = try std.json.parseFromSliceLeaky(Step, arena, bytes, .{});
+    if (step.start) |start| _ = try checked(start.request);
+    return step;
+}
+
 pub fn parse(arena: std.mem.Allocator, bytes: []const u8) !Request {
-    const request = try std.json.parseFromSliceLeaky(Request, arena, bytes, .{});
+    return checked(try std.json.parseFromSliceLeaky(Request, arena, bytes, .{}));
+}
+
+fn checked(request: Request) !Request {
     switch (request) {
         .exec_argv => |exec| {
             if (exec.argv.len == 0) return error.EmptyArgv;
@@ -96,7 +147,7 @@ fn refuseNul(text: Text) !void {
     if (std.mem.indexOfScalar(u8, text, 0) != null) return error.NulInText;
 }
 
-pub fn render(arena: std.mem.Allocator, report: Report) ![]u8 {
+pub fn render(arena: std.mem.Allocator, report: anytype) ![]u8 {
     return std.json.Stringify.valueAlloc(arena, report, .{ .emit_null_optional_fields = false });
 }
 
@@ -117,7 +168,7 @@ test "a request names one known handler, with exactly its fields" {
 }
 
 test "a report leaves out what did not happen" {
-    const bytes = try render(std.testing.allocator, .{ .signal = 11 });
+    const bytes = try render(std.testing.allocator, Report{ .signal = 11 });
     defer std.testing.allocator.free(bytes);
     try std.testing.expectEqualStrings("{\"signal\":11}", bytes);
 }

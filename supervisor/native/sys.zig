@@ -61,6 +61,10 @@ pub fn lowerLimit(resource: linux.rlimit_resource, value: u64) Error!void {
     _ = try check(linux.setrlimit(resource, &.{ .cur = lowest, .max = lowest }));
 }
 
+pub fn openFolder(path: [*:0]const u8) Error!i32 {
+    return checkFd(linux.open(path, .{ .DIRECTORY = true, .CLOEXEC = true }, 0));
+}
+
 /// Opens `path` without ever leaving `dir`, and without following any symbolic link.
 pub fn openBeneath(dir: i32, path: [*:0]const u8, flags: linux.O, mode: u64) Error!i32 {
     const no_symlinks = 0x04;

@@ -48,14 +48,14 @@ class Dispatcher:
         for name in options.keys() - settings.Options.__annotations__.keys():
             raise TypeError(f"unknown option {name!r}; use one of: {', '.join(settings.Options.__annotations__)}")
         options = settings.DEFAULTS | options
-        self._sender, self.waiter = Sender(url, token, options["ca_file"], waiter), waiter
+        self.sender, self.waiter = Sender(url, token, options["ca_file"], waiter), waiter
         self.policy = policy
         #: True to take the worker's word for its mode and its key.
         self.trusts_worker = False
         self.manifest = None
         if path := options["manifest"]:
             self.manifest = Manifest.from_toml(read_file(Path(path)), os.fspath(path))
-        self._retry_seconds, self._answer_max_bytes = options["retry_seconds"], options["answer_max_bytes"]
+        self.retry_seconds, self.answer_max_bytes = options["retry_seconds"], options["answer_max_bytes"]
         self._ledger_given = options["ledger"] if "ledger" in options else settings.default_ledger(os.environ)
         self._ledger: Ledger | None = None
         self._versions = versions.VersionMemory()
@@ -69,7 +69,7 @@ class Dispatcher:
         return self._ledger
 
     def close(self) -> None:
-        self._sender.close()
+        self.sender.close()
         if self._ledger and self._ledger is not self._ledger_given:
             self._ledger.close()
 
@@ -78,7 +78,7 @@ class Dispatcher:
 
     async def dispatch(self, prepared: Prepared, exchange: Exchange, on_dispatch: OnDispatch | None = None) -> Result:
         """Sends a dispatch in the newest version that it may have, and steps down if the worker refuses that."""
-        await self._require_keys()
+        await self.require_keys()
         if self._ledger is None and self._ledger_given is not None:
             await self.waiter.call(self.ledger)
         announce = on_dispatch or (lambda dispatch: None)
@@ -100,19 +100,24 @@ class Dispatcher:
     async def cancel(self, org_id: str, run_id: str, op_id: str) -> bool:
         ids = OperationIds.from_wire({"orgId": org_id, "runId": run_id, "opId": op_id})
         call = Call(CANCEL_ROUTE, PATIENCE_SECONDS, ids, ids.to_json())
-        data = await self._sender.call(call, _read_small, self._retry_seconds)
+        data = await self.sender.call(call, _read_small, self.retry_seconds)
         try:
             return CancelAnswer.from_json(data).cancelled
         except InputError as error:
             raise self._not_a_worker(error) from None
 
     async def health(self) -> Health:
-        data = await self._sender.call(Call(HEALTH_ROUTE, _HEALTH_SECONDS, statuses=(200, 503)), _read_small)
+        data = await self.sender.call(Call(HEALTH_ROUTE, _HEALTH_SECONDS, statuses=(200, 503)), _read_small)
         try:
             health = Health.from_json(data)
             if self.trusts_worker and health.mode and health.receipt_key:
                 self.policy = Policy.from_wire(
-                    {"policyVersion": 1, "mode": health.mode, "trustedKeys": [health.receipt_key]}
+                    {
+                        "policyVersion": 1,
+                        "mode": health.mode,
+                        "trustedKeys": [health.receipt_key],
+                        "allowSessions": True,
+                    }
                 )
         except InputError as error:
             raise self._not_a_worker(error) from None
@@ -120,8 +125,8 @@ class Dispatcher:
 
     def _delivery(self, dispatch: Dispatch) -> Delivery:
         body, sent, dispatch_hash = _serialise(dispatch)
-        limits = self._retry_seconds, self._answer_max_bytes
-        return Delivery(self._sender, self.waiter, dispatch, body, sent, dispatch_hash, *limits)
+        limits = self.retry_seconds, self.answer_max_bytes
+        return Delivery(self.sender, self.waiter, dispatch, body, sent, dispatch_hash, *limits)
 
     async def _perform(self, delivery: Delivery, exchange: Exchange) -> Result:
         """Records one dispatch, sends it, verifies its result, and records how it ended."""
@@ -130,7 +135,7 @@ class Dispatcher:
         try:
             if ledger:
                 record = ledger.record_dispatch
-                may_have_run_before = await self.waiter.call(record, dispatch, delivery.hash, self._sender.url)
+                may_have_run_before = await self.waiter.call(record, dispatch, delivery.hash, self.sender.url)
             is_recorded = True
             result = await self._verified(await exchange.send(delivery), delivery.sent)
             await exchange.conclude(delivery, result)
@@ -181,9 +186,9 @@ class Dispatcher:
         error.dispatch = older
 
     def _not_a_worker(self, error: InputError) -> WorkerError:
-        return WorkerError(f"{self._sender.url} answered, but not as a worker of this release does: {error}")
+        return WorkerError(f"{self.sender.url} answered, but not as a worker of this release does: {error}")
 
-    async def _require_keys(self) -> None:
+    async def require_keys(self) -> None:
         """Refuses to send anything while the policy trusts no key, since every result would be rejected."""
         if self.trusts_worker and not self.policy.trusted_keys:
             await self.health()
@@ -212,18 +217,20 @@ class Dispatcher:
         return self._verify(data, sent)
 
     def _verify(self, data: bytes, sent: dict[str, Any]) -> Result:
+        return verify(self.parse_answer(data), sent, self.policy)
+
+    def parse_answer(self, data: bytes) -> object:
         try:
-            check_value_count(data, self._answer_max_bytes // _BYTES_PER_VALUE)
-            answer = load_json(data)
+            check_value_count(data, self.answer_max_bytes // _BYTES_PER_VALUE)
+            return load_json(data)
         except InputError as error:
             raise EvidenceRejected([Violation("field_invalid", "", f"cannot be read: {error}")]) from None
-        return verify(answer, sent, self.policy)
 
     async def _abandon(self, dispatch: Dispatch) -> None:
         """Cancels an operation whose result nobody will take. Should this fail, the hang-up ends it a little later."""
         ids = OperationIds(org_id=dispatch.org_id, run_id=dispatch.run_id, op_id=dispatch.op_id)
         with contextlib.suppress(WorkerError):
-            await self._sender.call(Call(CANCEL_ROUTE, _ABANDON_SECONDS, ids, ids.to_json()), _read_small)
+            await self.sender.call(Call(CANCEL_ROUTE, _ABANDON_SECONDS, ids, ids.to_json()), _read_small)
 
 
 async def _read_small(response: Response) -> bytes:

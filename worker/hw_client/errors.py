@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from hw_spec.calls import CallResult
     from hw_spec.dispatch import Dispatch
     from hw_spec.result import Result
     from hw_spec.service import Problem
@@ -44,6 +45,22 @@ class OperationFailed(Exception):
 
     def __str__(self) -> str:
         return f"{self.result.reason}: {self.result.message}"
+
+
+class SessionEnded(OperationFailed):
+    """The session is over, so the call has no answer. `result` is the session's, and says why."""
+
+    def __str__(self) -> str:
+        return f"the session has ended ({super().__str__() if self.result.reason else 'it was closed'})"
+
+
+class CallFailed(OperationFailed):
+    """A call whose answer was needed did not end `ok`. It is caught wherever a failed file operation is."""
+
+    result: "CallResult"  # type: ignore[assignment]
+
+    def __init__(self, result: "CallResult") -> None:
+        super().__init__(result)  # type: ignore[arg-type]
 
 
 class LedgerError(Exception):

@@ -29,7 +29,7 @@ OnProgress = Callable[[int, int], object]
 
 #: Beyond the operation's own timeout, for the queue, its launch and its export.
 PATIENCE_SECONDS = 300
-_DEFAULT_TIMEOUT_MS = 900_000
+DEFAULT_TIMEOUT_MS = 900_000
 _STDIO_MAX_BYTES = 16 * MIB
 _SLOWEST_BYTES_PER_SECOND = 64 * KIB
 #: More than the two streams' events take for one byte of output each.
@@ -56,7 +56,7 @@ class Delivery:
 
     def seconds(self, transfer_bytes: int = 0) -> float:
         """Returns how long to wait for the whole answer."""
-        timeout_ms = (self.dispatch.limits and self.dispatch.limits.timeout_ms) or _DEFAULT_TIMEOUT_MS
+        timeout_ms = (self.dispatch.limits and self.dispatch.limits.timeout_ms) or DEFAULT_TIMEOUT_MS
         return timeout_ms / 1000 + PATIENCE_SECONDS + transfer_bytes / _SLOWEST_BYTES_PER_SECOND
 
     async def read_result(self, response: Response) -> bytes:
@@ -71,8 +71,46 @@ class Exchange:
         call = Call(OPS_ROUTE, delivery.seconds(), delivery.dispatch, delivery.body)
         return await delivery.send(call, delivery.read_result)
 
+    def vet(self, result: Result) -> None:
+        """Raises EvidenceRejected for a verified result from which the run must learn nothing."""
+
     async def conclude(self, delivery: Delivery, result: Result) -> None:
         """Checks whatever travels beside the result against what was signed. Raises EvidenceRejected."""
+
+
+class EventReader:
+    """Reads an answer that comes as events, and passes its output to a callback meanwhile."""
+
+    def __init__(self, on_output: OnOutput, stdio_max_bytes: int | None, answer_max_bytes: int) -> None:
+        self._on_output, self._answer_max_bytes = on_output, answer_max_bytes
+        self._stdio_max_bytes = stdio_max_bytes or _STDIO_MAX_BYTES
+        self.transcript = Transcript(self._stdio_max_bytes)
+        #: Is called when a session's dispatch begins to take calls.
+        self.on_open: Callable[[], object] = lambda: None
+
+    async def read(self, response: Response) -> bytes:
+        if not response.headers.get("Content-Type", "").startswith(EVENT_STREAM):
+            return await response.read(self._answer_max_bytes)
+        events = Events(self._answer_max_bytes, self._answer_max_bytes + self._stdio_max_bytes * _EVENT_BYTES_PER_BYTE)
+        self.transcript.rewind()
+        while part := await response.receive():
+            for name, data in events.feed(part):
+                if name == "result":
+                    with contextlib.suppress(ConnectionFailed):
+                        await response.receive()  # the end of the body, which lets the connection be used again
+                    return data
+                if name == "problem":
+                    raise ErrorResponse.parse(None, data)
+                if name == "open":
+                    self.on_open()
+                if name in STREAMS and (piece := self.transcript.add(name, data)):
+                    await self.show([piece])
+        raise ConnectionFailed("its events ended without a result")
+
+    async def show(self, pieces: list[UnverifiedOutput]) -> None:
+        for piece in pieces:
+            if inspect.isawaitable(answer := self._on_output(piece)):
+                await answer
 
 
 class LiveExchange(Exchange):
@@ -83,39 +121,14 @@ class LiveExchange(Exchange):
 
     async def send(self, delivery: Delivery) -> bytes:
         limits = delivery.dispatch.limits
-        stdio_max_bytes = (limits and limits.stdio_max_bytes) or _STDIO_MAX_BYTES
-        self._transcript = Transcript(stdio_max_bytes)
-
-        async def read(response: Response) -> bytes:
-            if not response.headers.get("Content-Type", "").startswith(EVENT_STREAM):
-                return await delivery.read_result(response)
-            in_all = delivery.answer_max_bytes + stdio_max_bytes * _EVENT_BYTES_PER_BYTE
-            return await self._read_events(response, Events(delivery.answer_max_bytes, in_all))
-
+        self._events = EventReader(
+            self._on_output, limits.stdio_max_bytes if limits else None, delivery.answer_max_bytes
+        )
         call = Call(OPS_ROUTE, delivery.seconds(), delivery.dispatch, delivery.body, {"Accept": EVENT_STREAM})
-        return await delivery.send(call, read)
+        return await delivery.send(call, self._events.read)
 
     async def conclude(self, delivery: Delivery, result: Result) -> None:
-        for piece in self._transcript.remainder(result):
-            await self._show(piece)
-
-    async def _read_events(self, response: Response, events: Events) -> bytes:
-        self._transcript.rewind()
-        while part := await response.receive():
-            for name, data in events.feed(part):
-                if name == "result":
-                    with contextlib.suppress(ConnectionFailed):
-                        await response.receive()  # the end of the body, which lets the connection be used again
-                    return data
-                if name == "problem":
-                    raise ErrorResponse.parse(None, data)
-                if name in STREAMS and (piece := self._transcript.add(name, data)):
-                    await self._show(piece)
-        raise ConnectionFailed("its events ended without a result")
-
-    async def _show(self, piece: UnverifiedOutput) -> None:
-        if inspect.isawaitable(answer := self._on_output(piece)):
-            await answer
+        await self._events.show(self._events.transcript.remainder(result))
 
 
 def exchange_for(on_output: OnOutput | None) -> Exchange:
@@ -157,6 +170,7 @@ class HashRecordingExchange(Exchange):
         return await self._exchange.send(delivery)
 
     async def conclude(self, delivery: Delivery, result: Result) -> None:
+        self._exchange.vet(result)
         self._hashes.record_result(delivery.dispatch, result)
         await self._exchange.conclude(delivery, result)
 

@@ -75,3 +75,13 @@ def entries_of(archive: IO[bytes]) -> dict[bytes, Entry]:
             found[member.path.encode(errors="surrogateescape")] = Entry(member.kind, member.mode, total.hexdigest())
     archive.seek(0)
     return found
+
+
+def trimmed(path: str) -> str:
+    """A result's `changes` end a folder's path with a slash."""
+    return path.removesuffix("/")
+
+
+def at(path: str) -> dict[str, str]:
+    """The argument that names a folder. "" and "." name the top, which needs none."""
+    return {} if trimmed(path) in ("", ".") else {"path": trimmed(path)}

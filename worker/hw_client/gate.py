@@ -31,7 +31,7 @@ def check(request: Request, manifest: Manifest | None = None) -> Dispatch:
     """
     # A model can be built or changed without validation, so it is checked like any other request.
     fields = request.model_dump(exclude_none=True) if isinstance(request, Dispatch) else dict(request)
-    _refuse_command_lines(fields)
+    refuse_command_lines(fields)
     if fields.get("nonce") is None:
         fields["nonce"] = secrets.token_hex(16)
     dispatch = Dispatch.from_wire(fields)
@@ -40,7 +40,7 @@ def check(request: Request, manifest: Manifest | None = None) -> Dispatch:
     return dispatch
 
 
-def _refuse_command_lines(fields: dict[str, Any]) -> None:
+def refuse_command_lines(fields: dict[str, Any]) -> None:
     args = fields["args"] if isinstance(fields.get("args"), dict) else {}
     for prefix, holder in (("", fields), ("args.", args)):
         for key in _COMMAND_KEYS:

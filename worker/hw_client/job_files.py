@@ -47,8 +47,8 @@ class InputsAndOutputs:
         done, total = 0, sum(path.stat().st_size for path in named.values() if path.is_file())
         with progress.transfer("Sending") as show:
             for name, path in named.items():
-                result = run.upload(name, path, on_progress=_part_of(total, done, show))
-                done += sum(output.size_bytes for output in result.outputs)
+                run.upload(name, path, on_progress=_part_of(total, done, show))
+                done += path.stat().st_size
 
     def fetch(self, run: Run, result: Result) -> None:
         if self._output_dir:

@@ -90,8 +90,12 @@ class Transcript:
         if result.limits is None and result.status != "ok":
             # A restart cut the operation short, say. There is no signed output, and no success that relies on it.
             return []
+        return self.rest_of(result.stdout_bytes, result.stderr_bytes)
+
+    def rest_of(self, stdout: bytes, stderr: bytes) -> list[UnverifiedOutput]:
+        """The same, given the signed streams."""
         pieces = []
-        for stream, signed in zip(STREAMS, (result.stdout_bytes, result.stderr_bytes), strict=True):
+        for stream, signed in zip(STREAMS, (stdout, stderr), strict=True):
             if not signed.startswith(shown := self._known[stream][: self._shown[stream]]):
                 raise _rejected(stream, "does not begin with the live output; discard what was shown")
             pieces.append(UnverifiedOutput(stream, signed[len(shown) :]))

@@ -1,10 +1,9 @@
 """A run: operations that share their files."""
 
 import contextlib
-import functools
 import io
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import IO, Any, Self
 
 from hw_client import files, retry
 from hw_client.base_client import BaseAsyncClient, BaseSyncClient
@@ -12,17 +11,15 @@ from hw_client.dispatcher import OnDispatch
 from hw_client.errors import FileUnconfirmed, TreeUnconfirmed, WorkerError
 from hw_client.errors import OperationFailed as OperationFailed
 from hw_client.exchanges import DownloadExchange, OnOutput, OnProgress, ReadExchange, UploadExchange, exchange_for
-from hw_client.run_core import C, succeeded
+from hw_client.run_core import C, as_result, succeeded
 from hw_client.run_folder import FolderOperations
+from hw_client.session import AsyncSession, Session
 from hw_client.settings import Location
-from hw_client.waiting import finish
+from hw_client.waiting import blocking, finish
 from hw_spec.dispatch import encode_base64
 from hw_spec.limits import MIB, LimitOverrides
 from hw_spec.reasons import Reason
 from hw_spec.result import Output, Result
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 #: Up to this size a file travels inside the dispatch or the result, which saves a round trip.
 _INLINE_MAX_BYTES = MIB
@@ -61,6 +58,8 @@ class BaseRun(FolderOperations[C]):
 
     async def _write(self, /, path: str, content: bytes | str, **fields: Any) -> Result:
         """Puts a file in the run. Text is written as UTF-8."""
+        if session := self._folder_session:
+            return await as_result(session._write(path, content, **fields))
         if len(data := _bytes(content)) > _INLINE_MAX_BYTES:
             return await self._upload(path, io.BytesIO(data), **fields)
         args = {"path": path, "contentBase64": encode_base64(data)}
@@ -68,6 +67,8 @@ class BaseRun(FolderOperations[C]):
 
     async def _read(self, path: str, *, sha256: str | None = None) -> bytes:
         """Returns a whole file. It must have `sha256`, or else the hash that this run's own results gave it."""
+        if session := self._folder_session:
+            return bytes(await session._read(path, sha256=sha256))
         with self._hashes.reading(path, sha256) as expected:
             args, reading = {"path": path, "length": _INLINE_MAX_BYTES}, ReadExchange(self._hashes, expected)
             succeeded(await self._operate("artifact_read", args, {}, reading))
@@ -84,6 +85,8 @@ class BaseRun(FolderOperations[C]):
 
         In a lasting folder it keeps its execute bit.
         """
+        if session := self._folder_session:
+            return await as_result(session._upload(path, content, on_progress=on_progress, **fields))
         asked = LimitOverrides.from_wire(fields.get("limits") or {}, "limits").workspace_output_max_bytes
         manifest = self._dispatcher.manifest
         usual = manifest.limits.workspace_output_max_bytes if manifest else _DEFAULT_OUTPUT_MAX_BYTES
@@ -109,11 +112,17 @@ class BaseRun(FolderOperations[C]):
         **fields: Any,
     ) -> Result:
         """Saves a file of the run, in constant memory. It gets its name only once it has passed `read`'s checks."""
+        if session := self._folder_session:
+            return await as_result(
+                session._download(path, destination, sha256=sha256, dir_fd=dir_fd, on_progress=on_progress, **fields)
+            )
         with files.replacing(destination, dir_fd) as sink:
             return await self._download_into(path, sink, sha256, on_progress, **fields)
 
     async def _list(self, prefix: str = "") -> list[Output]:
         """Returns the run's files whose paths begin with `prefix`, sorted."""
+        if session := self._folder_session:
+            return [*await session._list(prefix)]
         found: list[Output] = []
         while True:
             args = {"prefix": prefix, "limit": _PAGE_FILES} | ({"after": found[-1].path} if found else {})
@@ -124,6 +133,8 @@ class BaseRun(FolderOperations[C]):
 
     async def _close(self) -> None:
         """Deletes the run's files and kept results. A run that is closed or has expired needs nothing more."""
+        for session in list(self._sessions):
+            await session._close()
         if self.store_id or self._may_exist_already or self._unanswered:
             result = await self._dispatch("run_close", {})
             if result.reason != Reason.RUN_STORE_LOST:
@@ -145,34 +156,38 @@ class BaseRun(FolderOperations[C]):
             return succeeded(await self._operate("artifact_download", {"path": path}, fields, exchange))
 
 
-def _blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate["Run", P], T]:
-    @functools.wraps(method)
-    def call(run: "Run", /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        return finish(method(run, *arguments, **keywords))
-
-    return call
-
-
 class Run(BaseRun[BaseSyncClient]):
     """Operations that share their files. Leaving a `with` block closes the run."""
 
-    exec = _blocking(BaseRun._exec)
-    browse = _blocking(BaseRun._browse)
-    write = _blocking(BaseRun._write)
-    read = _blocking(BaseRun._read)
-    upload = _blocking(BaseRun._upload)
-    download = _blocking(BaseRun._download)
-    list = _blocking(BaseRun._list)
-    close = _blocking(BaseRun._close)
-    dispatch = _blocking(BaseRun._dispatch)
-    send = _blocking(BaseRun._send)
-    remove = _blocking(BaseRun._remove)
-    move = _blocking(BaseRun._move)
-    upload_folder = _blocking(BaseRun._upload_folder)
-    download_folder = _blocking(BaseRun._download_folder)
-    export = _blocking(BaseRun._export)
-    restore = _blocking(BaseRun._restore)
-    accept_tree = _blocking(BaseRun._accept_tree)
+    exec = blocking(BaseRun._exec)
+    browse = blocking(BaseRun._browse)
+    write = blocking(BaseRun._write)
+    read = blocking(BaseRun._read)
+    upload = blocking(BaseRun._upload)
+    download = blocking(BaseRun._download)
+    list = blocking(BaseRun._list)
+    close = blocking(BaseRun._close)
+    dispatch = blocking(BaseRun._dispatch)
+    send = blocking(BaseRun._send)
+    remove = blocking(BaseRun._remove)
+    move = blocking(BaseRun._move)
+    upload_folder = blocking(BaseRun._upload_folder)
+    download_folder = blocking(BaseRun._download_folder)
+    export = blocking(BaseRun._export)
+    restore = blocking(BaseRun._restore)
+    accept_tree = blocking(BaseRun._accept_tree)
+
+    def session(
+        self, *, idle_ms: int | None = None, python: str | None = None, list_changes: bool = True, **fields: Any
+    ) -> Session:
+        """Opens one sandbox for many calls. Raises OperationFailed if that is denied.
+
+        `limits["timeoutMs"]` is its longest life, and it also ends after `idle_ms` without a call. `python` names
+        the interpreter of its cells. Without `list_changes`, no call looks for changed files.
+        """
+        session = Session(self, _session_args(idle_ms, python, list_changes), fields)
+        finish(session._open())
+        return session
 
     def __enter__(self) -> Self:
         return self
@@ -202,11 +217,22 @@ class AsyncRun(BaseRun[BaseAsyncClient]):
     restore = BaseRun._restore
     accept_tree = BaseRun._accept_tree
 
+    def session(
+        self, *, idle_ms: int | None = None, python: str | None = None, list_changes: bool = True, **fields: Any
+    ) -> AsyncSession:
+        """The same as `Run.session`. It opens with `async with`, or when it is awaited."""
+        return AsyncSession(self, _session_args(idle_ms, python, list_changes), fields)
+
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         await self._close_after_block(error)
+
+
+def _session_args(idle_ms: int | None, python: str | None, list_changes: bool) -> dict[str, Any]:
+    given = {"idleMs": idle_ms, "python": python, "listChanges": list_changes}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _outlasted_retries(error: BaseException) -> bool:

@@ -2,11 +2,12 @@
 
 import contextlib
 import secrets
-from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Awaitable, Mapping
+from typing import Any, Generic, TypeVar, cast
 
 from pydantic.alias_generators import to_camel
 
+from hw_client import folders
 from hw_client.base_client import BaseClient
 from hw_client.dispatcher import OnDispatch
 from hw_client.errors import OperationFailed
@@ -14,7 +15,9 @@ from hw_client.exchanges import Exchange, HashRecordingExchange, OnOutput, excha
 from hw_client.file_hashes import FileHashes
 from hw_client.tree_tracker import TreeTracker
 from hw_client.versions import Prepared
+from hw_spec.calls import CallResult
 from hw_spec.dispatch import Dispatch
+from hw_spec.limits import FolderLimits
 from hw_spec.result import Result
 from hw_spec.tree import EMPTY_TREE
 
@@ -50,6 +53,8 @@ class RunCore(Generic[C]):
         self._unanswered: set[str] = set()
         self._hashes = FileHashes(shared or persistent)  # a tree's hash covers all its files
         self._tree = TreeTracker(None if run_id else EMPTY_TREE, shared) if persistent else None
+        #: Those that are open. The class is `session.BaseSession`, which is built on this one.
+        self._sessions: set[Any] = set()
 
     @property
     def persistent(self) -> bool:
@@ -59,6 +64,15 @@ class RunCore(Generic[C]):
     def tree_hash(self) -> str | None:
         """The lasting folder as this run's last result showed it."""
         return self._tree.hash if self._tree else None
+
+    @property
+    def _folder_session(self) -> Any:
+        """The session that holds the lasting folder, if one does."""
+        return next(iter(list(self._sessions)), None) if self._tree else None
+
+    def _folder_limits(self) -> FolderLimits:
+        manifest = self._dispatcher.manifest
+        return (manifest and manifest.folder) or folders.USUAL_LIMITS
 
     def prepare(self, op: str, args: dict[str, Any], /, **fields: Any) -> Dispatch:
         """Returns the dispatch exactly as `send` will send it. Whoever stores it can send it again after a crash.
@@ -89,10 +103,11 @@ class RunCore(Generic[C]):
             return {}
         if op == "run_close" or "expectTreeHash" in named:
             return {"persistent": True}
-        return {"persistent": True, "expectTreeHash": self._tree.expected()}
+        session = self._folder_session
+        return {"persistent": True, "expectTreeHash": self._tree.expected(session and session.dispatch.op_id)}
 
     def _turn(self) -> contextlib.AbstractAsyncContextManager[None]:
-        return self._tree.turn(self._dispatcher.waiter) if self._tree else contextlib.nullcontext()
+        return self._tree.turns.take(self._dispatcher.waiter) if self._tree else contextlib.nullcontext()
 
     async def _send(self, dispatch: Dispatch, on_output: OnOutput | None = None) -> Result:
         """Sends what `prepare` returned. Returns the result whatever its status."""
@@ -133,3 +148,11 @@ def succeeded(result: Result) -> Result:
     if result.status != "ok":
         raise OperationFailed(result)
     return result
+
+
+async def as_result(call: Awaitable[CallResult]) -> Result:
+    """While a session holds the folder, a file method returns its last call, which has the same `status` and ids.
+
+    The method is still declared to return a Result, so that typed programs that open no session need not change.
+    """
+    return cast(Result, await call)

@@ -8,44 +8,50 @@ from hw_client import files, folders
 from hw_client.errors import OperationFailed
 from hw_client.exchanges import DownloadExchange, Exchange, OnProgress, UploadExchange
 from hw_client.file_hashes import Expected
-from hw_client.run_core import C, RunCore, succeeded
+from hw_client.run_core import C, RunCore, as_result, succeeded
 from hw_client.settings import Location
 from hw_client.tree_tracker import TreeTracker
 from hw_spec.errors import refuse
-from hw_spec.limits import FolderLimits
 from hw_spec.result import Result
-
-#: Either of these names the whole folder.
-_TOP = ("", ".")
 
 
 class FolderOperations(RunCore[C]):
     async def _remove(self, /, path: str, **fields: Any) -> Result:
         """Removes a file, a link, or a folder with all that is in it. "." empties the whole folder."""
         self._require_folder("remove")
-        return succeeded(await self._dispatch("folder_remove", {"path": _trimmed(path)}, **fields))
+        if session := self._folder_session:
+            return await as_result(session._remove(path, **fields))
+        return succeeded(await self._dispatch("folder_remove", {"path": folders.trimmed(path)}, **fields))
 
     async def _move(self, /, path: str, to: str, **fields: Any) -> Result:
         """Gives a file or a folder another name. A file of that name is replaced."""
         self._require_folder("move")
-        return succeeded(await self._dispatch("folder_move", {"path": _trimmed(path), "to": _trimmed(to)}, **fields))
+        if session := self._folder_session:
+            return await as_result(session._move(path, to, **fields))
+        return succeeded(
+            await self._dispatch("folder_move", {"path": folders.trimmed(path), "to": folders.trimmed(to)}, **fields)
+        )
 
     async def _upload_folder(
         self, /, path: str, source: Location, *, on_progress: OnProgress | None = None, **fields: Any
     ) -> Result:
         """Adds a local folder's content to `path`, with its modes, times and links. "." is the top."""
         self._require_folder("upload_folder")
+        if session := self._folder_session:
+            return await as_result(session._upload_folder(path, source, on_progress=on_progress, **fields))
         with tempfile.TemporaryFile() as archive:
             await self._dispatcher.waiter.call(folders.write_archive, source, archive, self._folder_limits())
-            return await self._import(archive, _at(path), on_progress, fields)
+            return await self._import(archive, folders.at(path), on_progress, fields)
 
     async def _download_folder(
         self, /, path: str, destination: Location, *, on_progress: OnProgress | None = None, **fields: Any
     ) -> Result:
         """Adds the content of `path` to a local folder, once all of it has been verified. "." is the top."""
         self._require_folder("download_folder")
+        if session := self._folder_session:
+            return await as_result(session._download_folder(path, destination, on_progress=on_progress, **fields))
         with tempfile.TemporaryFile() as archive:
-            result = await self._export_into(archive, _at(path), on_progress, fields)
+            result = await self._export_into(archive, folders.at(path), on_progress, fields)
             await self._dispatcher.waiter.call(folders.unpack, archive, destination)
         return result
 
@@ -54,6 +60,8 @@ class FolderOperations(RunCore[C]):
     ) -> Result:
         """Saves the whole folder as a tar. The file gets its name only once it has been verified."""
         self._require_folder("export")
+        if session := self._folder_session:
+            return await as_result(session._export(destination, on_progress=on_progress, **fields))
         with files.replacing(destination) as sink:
             return await self._export_into(sink, {}, on_progress, fields)
 
@@ -62,6 +70,8 @@ class FolderOperations(RunCore[C]):
     ) -> Result:
         """Makes the folder hold what a plain tar holds, and nothing else. One that is refused changes nothing."""
         self._require_folder("restore")
+        if session := self._folder_session:
+            return await as_result(session._restore(archive, on_progress=on_progress, **fields))
         return await self._import(archive, {"replace": True}, on_progress, fields)
 
     async def _accept_tree(self) -> str:
@@ -94,20 +104,7 @@ class FolderOperations(RunCore[C]):
         exchange = DownloadExchange(sink, self._hashes, Expected("", set()), on_progress)
         return succeeded(await self._operate("folder_export", args, fields, exchange))
 
-    def _folder_limits(self) -> FolderLimits:
-        manifest = self._dispatcher.manifest
-        return (manifest and manifest.folder) or folders.USUAL_LIMITS
-
     def _require_folder(self, method: str) -> TreeTracker:
         if self._tree is None:
             raise refuse("persistent", f"{method}() needs a lasting folder; open the run with persistent=True")
         return self._tree
-
-
-def _trimmed(path: str) -> str:
-    """A result's `changes` end a folder's path with a slash."""
-    return path.removesuffix("/")
-
-
-def _at(path: str) -> dict[str, str]:
-    return {} if _trimmed(path) in _TOP else {"path": _trimmed(path)}

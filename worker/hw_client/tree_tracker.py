@@ -4,14 +4,8 @@ Each dispatch names that tree, and the supervisor runs it on no other. So a work
 dispatch of its own is noticed at the next operation.
 """
 
-import contextlib
-import threading
-from collections import deque
-from collections.abc import AsyncIterator
-from concurrent.futures import Future, InvalidStateError
-
 from hw_client.errors import TreeUnconfirmed
-from hw_client.waiting import Waiter
+from hw_client.waiting import Turns
 from hw_spec.dispatch import Dispatch
 from hw_spec.reasons import OUTCOME_LOST, Reason
 from hw_spec.result import Result
@@ -29,29 +23,15 @@ class TreeTracker:
         self._unconfirmed: dict[tuple[str, str | None], Dispatch] = {}
         #: Those whose changes have been seen. The tree may have come back to where one of them began.
         self._applied: set[tuple[str, str | None]] = set()
-        self._line: deque[Future[None]] = deque()
-        self._lock = threading.Lock()
+        #: A dispatch names the tree that the one before it has left, so threads and tasks go one at a time.
+        self.turns = Turns()
 
-    @contextlib.asynccontextmanager
-    async def turn(self, waiter: Waiter) -> AsyncIterator[None]:
-        """A dispatch names the tree that the one before it has left, so threads and tasks go one at a time."""
-        mine: Future[None] = Future()
-        with self._lock:
-            self._line.append(mine)
-            is_first = len(self._line) == 1
-        try:
-            if not is_first:
-                await waiter.result(mine)
-            yield
-        finally:
-            with self._lock:
-                self._line.remove(mine)
-                with contextlib.suppress(IndexError, InvalidStateError):
-                    self._line[0].set_result(None)
+    def expected(self, open_session: str | None = None) -> str | None:
+        """The `expectTreeHash` of a new dispatch. Raises TreeUnconfirmed if it is not known.
 
-    def expected(self) -> str | None:
-        """The `expectTreeHash` of a new dispatch. Raises TreeUnconfirmed if it is not known."""
-        for dispatch in list(self._unconfirmed.values()):
+        `open_session` is the opId of a session that holds the folder, for which the supervisor will deny the dispatch.
+        """
+        for dispatch in [each for each in list(self._unconfirmed.values()) if each.op_id != open_session]:
             error = TreeUnconfirmed(
                 f"No result says what {quoted(dispatch.op_id)} left in this run's folder, so nothing was sent. Fetch "
                 "that result with run.send(error.dispatch), or take the folder as it is with run.accept_tree()."

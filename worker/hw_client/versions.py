@@ -85,8 +85,8 @@ def explain_refusal(error: WorkerError, dispatch: Dispatch, policy: Policy) -> s
             "An earlier attempt may have run it, so it is not sent in an older version, which could run it twice. "
             "Send it again to an upgraded worker, or start a new operation if that is safe."
         )
-    elif oldest_version(dispatch.to_wire()) > 1:
-        why = "It did not run. A lasting folder and env= need that version, so upgrade the worker."
+    elif dispatch.op == "session" or oldest_version(dispatch.to_wire()) > 1:
+        why = "It did not run. A session, a lasting folder and env= need that version, so upgrade the worker."
     elif policy.min_schema_version >= dispatch.schema_version:
         why = (
             f"It did not run. The policy has minSchemaVersion = {policy.min_schema_version}; "

@@ -5,12 +5,16 @@ suspends a coroutine, so `finish` can run one to its end without an event loop, 
 """
 
 import asyncio
+import contextlib
+import functools
 import threading
 import time
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
-from typing import Any, Protocol, TypeVar
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -22,6 +26,9 @@ class Waiter(Protocol):
 
     async def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a function that blocks, such as a write to the ledger. Even a cancelled caller waits for its end."""
+
+    def start(self, coroutine: Coroutine[Any, Any, None]) -> object:
+        """Runs a coroutine beside the caller, for as long as the returned object is kept. It must not raise."""
 
 
 class Blocking:
@@ -39,6 +46,11 @@ class Blocking:
 
     async def call(self, function: Callable[..., T], *arguments: Any) -> T:
         return function(*arguments)
+
+    def start(self, coroutine: Coroutine[Any, Any, None]) -> object:
+        thread = threading.Thread(target=finish, args=(coroutine,), name="hw_client-session", daemon=True)
+        thread.start()
+        return thread
 
 
 class OnEventLoop:
@@ -58,6 +70,43 @@ class OnEventLoop:
             # A thread cannot be stopped, and the caller is about to close its file or settle its row.
             await asyncio.gather(running, return_exceptions=True)
             raise
+
+    def start(self, coroutine: Coroutine[Any, Any, None]) -> object:
+        return asyncio.create_task(coroutine)
+
+
+class Turns:
+    """Lets threads and tasks through one at a time, in the order of their arrival."""
+
+    def __init__(self) -> None:
+        self._line: deque[Future[None]] = deque()
+        self._lock = threading.Lock()
+
+    @contextlib.asynccontextmanager
+    async def take(self, waiter: Waiter) -> AsyncIterator[None]:
+        mine: Future[None] = Future()
+        with self._lock:
+            self._line.append(mine)
+            is_first = len(self._line) == 1
+        try:
+            if not is_first:
+                await waiter.result(mine)
+            yield
+        finally:
+            with self._lock:
+                self._line.remove(mine)
+                with contextlib.suppress(IndexError, InvalidStateError):
+                    self._line[0].set_result(None)
+
+
+def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
+    """The sync form of a method that is written as a coroutine."""
+
+    @functools.wraps(method)
+    def call(owner: Any, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        return finish(method(owner, *arguments, **keywords))
+
+    return call
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -16,7 +16,7 @@ from hw_spec.service import EVENT_STREAM, UNPLACED_HEADER, Interim, LiveOutput, 
 from hw_worker.responses import JSON, NOSNIFF, respond, too_slow, unavailable
 from hw_worker.supervisor_socket import PIECE_BYTES, Frame, SupervisorConnection, SupervisorUnavailable, stuck
 
-_OUTPUT_EVENTS: dict[int, bytes] = {Interim.STDOUT: b"stdout", Interim.STDERR: b"stderr"}
+_OUTPUT_EVENTS: dict[int, bytes] = {Interim.STDOUT: b"stdout", Interim.STDERR: b"stderr", Interim.OPEN: b"open"}
 _EVENT_END = b"\n\n"
 _KEEP_ALIVE = b":" + _EVENT_END
 _KEEP_ALIVE_SECONDS = 15
@@ -96,7 +96,8 @@ class Relay:
         try:
             while (frame := await self._receive_with_keep_alive(response)).code in _OUTPUT_EVENTS:
                 output = LiveOutput(base64=base64.b64encode(frame.body).decode())
-                await self._write(response, _event_start(_OUTPUT_EVENTS[frame.code]) + output.to_json() + _EVENT_END)
+                data = b"{}" if frame.code == Interim.OPEN else output.to_json()
+                await self._write(response, _event_start(_OUTPUT_EVENTS[frame.code]) + data + _EVENT_END)
             if frame.code == Interim.RESULT:
                 if not response.prepared:
                     response.headers.update(_placement_header(frame))

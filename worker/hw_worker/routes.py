@@ -11,6 +11,7 @@ from aiohttp import web
 
 import hw_spec
 from hw_spec import service
+from hw_spec.calls import CallRequest
 from hw_spec.config import Config
 from hw_spec.dispatch import REQUEST_MAX_VALUES, Dispatch, FolderImport, OperationIds, OperationKey
 from hw_spec.errors import InputError, refuse
@@ -64,6 +65,8 @@ class Routes:
             service.CANCEL_ROUTE: self._cancel,
             service.UPLOAD_ROUTE: self._upload,
             service.DOWNLOAD_ROUTE: self._download,
+            service.CALLS_ROUTE: self._call,
+            service.CANCEL_CALL_ROUTE: self._call,
         }
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -147,6 +150,16 @@ class Routes:
             relay = Relay(request, supervisor, self._config)
             return await (relay.events() if is_live else relay.result())
 
+    async def _call(self, request: web.BaseRequest) -> web.StreamResponse:
+        self._parse(request, CallRequest, body := await self._read_body(request))
+        verb = Verb.FOLLOW_CALL if EVENT_STREAM in request.headers.get("Accept", "") else Verb.CALL
+        if request.path == service.CANCEL_CALL_ROUTE:
+            verb = Verb.CANCEL_CALL
+        with await self._operations.connect() as supervisor:
+            supervisor.send_request(verb, body)
+            relay = Relay(request, supervisor, self._config)
+            return await (relay.events() if verb == Verb.FOLLOW_CALL else relay.result())
+
     async def _upload(self, request: web.BaseRequest) -> web.StreamResponse:
         try:
             body = base64.b64decode(request.headers[DISPATCH_HEADER], validate=True)
@@ -177,7 +190,7 @@ class Routes:
         return respond(answer.code, answer.body)
 
     async def begin_drain(self) -> None:
-        """From now on no operation starts, and those that wait in the supervisor's queue are refused."""
+        """From now on no operation starts, those that wait in the supervisor's queue are refused, and sessions end."""
         self.draining = True
         with contextlib.suppress(SupervisorUnavailable):
             await self._control.ask(Verb.DISMISS_QUEUE, seconds=_STATUS_SECONDS)

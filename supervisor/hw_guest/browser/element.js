@@ -1,5 +1,5 @@
 // Runs in the page. Answers {waiting: why} until the element is ready for `purpose`, then {value}.
-async (selector, purpose) => {
+async (selector, purpose, wanted) => {
   const squeezed = (text) => text.replace(/\s+/g, " ").trim();
   const everywhere = (root, css) => [
     ...root.querySelectorAll(css),
@@ -8,11 +8,11 @@ async (selector, purpose) => {
   const textOf = (node) => squeezed(node.matches("input[type=submit], input[type=button]") ? node.value : node.textContent);
   const matches = () => {
     if (selector.startsWith("text=")) {
-      const wanted = selector.slice(5);
-      const exact = /^".*"$/s.test(wanted);
+      const text = selector.slice(5);
+      const exact = /^".*"$/s.test(text);
       const has = (node) =>
         !node.matches("script, style, head, head *") &&
-        (exact ? textOf(node) === wanted.slice(1, -1) : textOf(node).toLowerCase().includes(squeezed(wanted).toLowerCase()));
+        (exact ? textOf(node) === text.slice(1, -1) : textOf(node).toLowerCase().includes(squeezed(text).toLowerCase()));
       return everywhere(document, "*").filter((node) => has(node) && ![...node.children].some(has));
     }
     if (selector.startsWith("xpath=") || selector.startsWith("//")) {
@@ -36,11 +36,32 @@ async (selector, purpose) => {
   if (!all.length) return { waiting: "nothing matches" };
   if (purpose === "attached") return {};
   if (purpose === "text") return { value: (element ?? all[0]).innerText ?? (element ?? all[0]).textContent };
+  // The caller needs these two as objects, which it fetches from here. A file input is often hidden.
+  if (purpose === "frame" || purpose === "upload") {
+    const found = (element ?? all[0]).control ?? element ?? all[0];
+    const [css, name] = purpose === "frame" ? ["iframe, frame", "a frame"] : ["input[type=file]", "a file input"];
+    if (!found.matches(css)) throw new Error(`the element is not ${name}`);
+    if (wanted > 1 && !found.multiple) throw new Error("the input takes only one file");
+    globalThis[Symbol.for("found element")] = found;
+    return {};
+  }
   if (!element) return { waiting: "it is not visible" };
   if (purpose === "visible") return {};
 
   const control = element.control ?? element;
-  if (control.matches(":disabled") || control.closest("[aria-disabled=true]")) return { waiting: "it is disabled" };
+  const isDisabled = control.matches(":disabled") || control.closest("[aria-disabled=true]");
+  if (isDisabled && purpose !== "hover") return { waiting: "it is disabled" };
+  if (purpose === "select") {
+    if (!control.matches("select")) throw new Error("the element is not a <select>");
+    if (wanted.length > 1 && !control.multiple) throw new Error("the <select> takes only one option");
+    const options = [...control.options];
+    const chosen = wanted.map((text) => options.find((o) => o.value === text) ?? options.find((o) => squeezed(o.label) === squeezed(text)));
+    if (chosen.includes(undefined)) return { waiting: `it has no option ${JSON.stringify(wanted[chosen.indexOf(undefined)])}` };
+    if (chosen.some((option) => option.matches(":disabled"))) return { waiting: "that option is disabled" };
+    for (const option of options) option.selected = chosen.includes(option);
+    for (const type of ["input", "change"]) control.dispatchEvent(new Event(type, { bubbles: true }));
+    return { value: chosen.map((option) => option.value) };
+  }
   if (purpose === "focus") return control.focus(), {};
   if (purpose === "fill") {
     const typed = control.matches("textarea, input:not([type=checkbox], [type=radio], [type=file], [type=submit], [type=button])");

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from . import keys
-from .devtools import Browser, Message, ProtocolError, StepError, TimedOut
+from .console import Console
+from .devtools import Browser, BrowserGone, Message, ProtocolError, StepError, TimedOut
+from .outline import outline
 
 _ELEMENT = (Path(__file__).parent / "element.js").read_text()
 _SET_VALUE = """(value) => {
@@ -31,16 +33,25 @@ _FOLLOWED_A_DOWNLOAD_LINK = """new Promise((resolve) => setTimeout(resolve)).the
   delete globalThis[Symbol.for("download link")];
   return event?.defaultPrevented === false;
 })"""
+_FOUND = 'globalThis[Symbol.for("found element")]'
 _LIFECYCLE = {"domcontentloaded": "DOMContentLoaded", "load": "load", "networkidle": "networkIdle"}
 _WITHOUT_CONTENT = (204, 205)
 _POLL_SECONDS = 0.02
 _DOWNLOAD_SECONDS = 30
+_RESPONSIVE_SECONDS = 0.5
 
 
 class Page:
-    def __init__(self, browser: Browser, viewport: Message, output: Path) -> None:
+    def __init__(self, browser: Browser, viewport: Message, files: Path, output: Path) -> None:
         self._browser = browser
-        self._output = output
+        self._files, self._output = files, output
+        self.console = Console()
+        #: The id of each frame's script context.
+        self._contexts: dict[str, int] = {}
+        #: The selectors of the frames that this step acts in, the frame that they last led to, and its element.
+        self._frame_path: list[str] = []
+        self._inner_frame: str | None = None
+        self._frame_element = ""
         self._frame = browser.call("Target.createTarget", url="about:blank")["targetId"]
         self._session = browser.call("Target.attachToTarget", targetId=self._frame, flatten=True)["sessionId"]
         self._url = "about:blank"
@@ -58,9 +69,13 @@ class Page:
         )
         browser.send("Page.enable", self._session)
         browser.send("Page.addScriptToEvaluateOnNewDocument", self._session, source=_WATCH_DOWNLOAD_LINKS)
-        browser.send("Network.enable", self._session)
+        for domain in ("Network", "Runtime", "Log"):
+            browser.send(f"{domain}.enable", self._session)
         browser.send("Page.setLifecycleEventsEnabled", self._session, enabled=True)
         browser.send("Emulation.setFocusEmulationEnabled", self._session, enabled=True)
+        self.resize(viewport)
+
+    def resize(self, viewport: Message) -> None:
         self._call("Emulation.setDeviceMetricsOverride", **viewport, deviceScaleFactor=1, mobile=False)
 
     def _call(self, method: str, **params: Any) -> Message:
@@ -68,11 +83,16 @@ class Page:
 
     def _notice(self, method: str, event: Message) -> None:
         ours = event.get("frameId", event.get("frame", {}).get("id")) == self._frame
+        self.console.notice(method, event)
         match method:
+            case "Runtime.executionContextCreated" if event["context"]["auxData"].get("isDefault"):
+                self._contexts[event["context"]["auxData"]["frameId"]] = event["context"]["id"]
+            case "Page.frameDetached":
+                self._contexts.pop(event["frameId"], None)
             case "Page.javascriptDialogOpening":
                 self._browser.send("Page.handleJavaScriptDialog", self._session, accept=event["type"] == "beforeunload")
             case "Inspector.targetCrashed":
-                raise StepError("the page crashed")
+                raise BrowserGone("the page crashed")
             case "Browser.downloadWillBegin":
                 self._downloads.add(event["guid"])
                 self._answered = True
@@ -105,18 +125,36 @@ class Page:
 
     def perform(self, step: Message) -> Any:
         self.allow(step["timeoutMs"] / 1000)
-        self._response, self._answered = {}, False
+        self._response, self._answered, self._inner_frame = {}, False, None
+        self._frame_path = _as_list(step.get("frame") or [])
         try:
             return getattr(self, f"_{step['type']}")(step)
         except TimedOut as error:
-            raise StepError(f"timed out after {step['timeoutMs']} ms: {error}") from None
+            cause = "interrupted" if self._browser.is_interrupted else f"timed out after {step['timeoutMs']} ms"
+            raise StepError(f"{cause}: {error}") from None
+
+    def revive(self) -> None:
+        """After a step has failed: stops a navigation that hangs, and a script that has kept the page busy."""
+        self._browser.send("Page.stopLoading", self._session)
+        self.allow(_RESPONSIVE_SECONDS)
+        try:
+            with contextlib.suppress(ProtocolError):
+                self._call("Runtime.evaluate", expression="0")
+        except TimedOut:
+            self._browser.send("Runtime.terminateExecution", self._session)
 
     def finish_downloads(self) -> None:
         self.allow(_DOWNLOAD_SECONDS)
         self._browser.wait(lambda: not self._downloads, "a download")
 
-    def _run(self, expression: str) -> Message:
-        answer = self._call("Runtime.evaluate", expression=expression, awaitPromise=True, returnByValue=True)
+    def _run(self, expression: str, by_value: bool = True) -> Message:
+        """In the frame that this step has entered, if any."""
+        if self._inner_frame and self._inner_frame not in self._contexts:
+            raise ProtocolError("the frame has no document")
+        where = {"contextId": self._contexts[self._inner_frame]} if self._inner_frame else {}
+        answer = self._call(
+            "Runtime.evaluate", expression=expression, awaitPromise=True, returnByValue=by_value, **where
+        )
         if details := answer.get("exceptionDetails"):
             thrown = details.get("exception", {})
             raise StepError(
@@ -124,17 +162,46 @@ class Page:
             )
         return dict(answer["result"])
 
-    def _element(self, selector: str, purpose: str) -> Any:
-        """Waits until the element is ready for `purpose`, across navigations."""
+    def _element(self, selector: str, purpose: str, wanted: object = None) -> Any:
+        """Waits until the element is ready for `purpose`, across navigations of the page and of its frames."""
         state = {"waiting": "the page did not answer"}
         with contextlib.suppress(TimedOut):
-            while time.monotonic() < self._browser.deadline:
+            while self._browser.has_time():
                 with contextlib.suppress(ProtocolError):
-                    state = self._run(f"({_ELEMENT})({json.dumps(selector)}, {json.dumps(purpose)})")["value"]
+                    state = self._enter_frames() or self._look(selector, purpose, wanted)
                     if "waiting" not in state:
                         return state.get("value")
                 self._browser.pause(_POLL_SECONDS)
         raise TimedOut(f"waiting for {selector!r}, but {state['waiting']}")
+
+    def _look(self, selector: str, purpose: str, wanted: object = None) -> Message:
+        return dict(self._run(f"({_ELEMENT})(...{json.dumps([selector, purpose, wanted])})")["value"])
+
+    def _enter_frames(self) -> Message | None:
+        """Returns what it is still waiting for, if it cannot."""
+        self._inner_frame = None
+        for selector in self._frame_path:
+            if "waiting" in (state := self._look(selector, "frame")):
+                return {"waiting": f"for its frame {selector!r} {state['waiting']}"}
+            self._frame_element = self._run(_FOUND, by_value=False)["objectId"]
+            if not (frame := self._call("DOM.describeNode", objectId=self._frame_element)["node"].get("frameId")):
+                return {"waiting": f"its frame {selector!r} is empty"}
+            self._inner_frame = frame
+        return None
+
+    def _await_frame(self) -> None:
+        """For a step that looks for no element of its own."""
+        if self._frame_path:
+            self._element(":root", "text")
+
+    def _point(self, selector: str, purpose: str) -> Message:
+        """Moves the mouse to the middle of the element."""
+        point = dict(self._element(selector, purpose))
+        if self._inner_frame:
+            left, top, *_ = self._call("DOM.getBoxModel", objectId=self._frame_element)["model"]["content"]
+            point = {"x": point["x"] + left, "y": point["y"] + top}
+        self._call("Input.dispatchMouseEvent", type="mouseMoved", **point)
+        return point
 
     def _settle(self) -> Message:
         """If the input has started a navigation or a download, waits for the new page or for the download to begin."""
@@ -169,11 +236,37 @@ class Page:
         return {"url": self._url, "status": self._response.get("status"), "title": self._element(":root", "title")}
 
     def _click(self, step: Message) -> Message:
-        point = self._element(step["selector"], "click")
-        self._call("Input.dispatchMouseEvent", type="mouseMoved", **point)
+        point = self._point(step["selector"], "click")
         for kind in ("mousePressed", "mouseReleased"):
             self._call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **point)
         return self._settle()
+
+    def _hover(self, step: Message) -> None:
+        self._point(step["selector"], "hover")
+
+    def _select(self, step: Message) -> Any:
+        chosen = self._element(step["selector"], "select", _as_list(step["value"]))
+        self._settle()
+        return chosen
+
+    def _upload(self, step: Message) -> None:
+        """What the browser or a program has left comes before the run's file of the same name."""
+        paths = []
+        for name in step["paths"]:
+            if not (found := [top / name for top in (self._output, self._files) if (top / name).is_file()]):
+                raise StepError(f"the run has no file {name!r}")
+            paths.append(str(found[0]))
+        self._element(step["selector"], "upload", len(paths))
+        self._call("DOM.setFileInputFiles", objectId=self._run(_FOUND, by_value=False)["objectId"], files=paths)
+        self._settle()
+
+    def _outline(self, _: Message) -> str:
+        self._element(":root", "text")
+        return outline(self._call("Accessibility.getFullAXTree", frameId=self._inner_frame or self._frame)["nodes"])
+
+    def _console(self, _: Message) -> Message:
+        self._run("new Promise((resolve) => setTimeout(resolve))")  # so that what is due has been logged
+        return self.console.take()
 
     def _fill(self, step: Message) -> None:
         if self._element(step["selector"], "fill"):
@@ -199,6 +292,7 @@ class Page:
 
     def _evaluate(self, step: Message) -> Any:
         """As in Playwright, a function is called and a promise is awaited."""
+        self._await_frame()
         source = f"({_AS_JSON})((0, eval)({json.dumps(step['expression'])}))"
         return json.loads(self._run(source).get("value", "null"), parse_int=_exact)
 
@@ -216,6 +310,10 @@ class Page:
         path = self._output / name
         path.parent.mkdir(parents=True, exist_ok=True)
         return {"path": name, "sizeBytes": path.write_bytes(base64.b64decode(answer["data"]))}
+
+
+def _as_list(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value
 
 
 def _exact(digits: str) -> int | float:

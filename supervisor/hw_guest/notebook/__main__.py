@@ -39,7 +39,7 @@ def main() -> None:
             if os.getpid() != own_pid:  # a child that the cell has forked
                 os._exit(1 if error else 0)
             answer = {"results": shown.bundles, "resultsOmitted": shown.omitted, "error": error}
-            answers.write(dumps(answer).encode() + b"\n")
+            answers.write((b"1" if error else b"0") + dumps(answer).encode() + b"\n")
             answers.flush()
 
 

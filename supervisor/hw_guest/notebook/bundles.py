@@ -32,7 +32,7 @@ class Shown:
         self._figures: list[object] = []
 
     def add(self, value: object) -> None:
-        kept = {}
+        kept: Bundle = {}
         for kind, form in bundle(value).items():
             with contextlib.suppress(TypeError, ValueError):  # not JSON
                 if (size := len(encoded := json.dumps({kind: form}, allow_nan=False))) <= self._room:

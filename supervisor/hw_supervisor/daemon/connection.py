@@ -16,6 +16,7 @@ from hw_supervisor.policy.endings import Refusal
 #: The worker cuts slow callers off much sooner. This is for a worker that is stuck.
 _STALL_SECONDS = 660
 _CHUNK_BYTES = 1 << 16
+_LIVE = {"stdout": Interim.STDOUT, "stderr": Interim.STDERR, "open": Interim.OPEN}
 
 
 class Connection:
@@ -66,7 +67,7 @@ class Connection:
         self._peer.sendall(self._frame(code, body))
 
     def send_output(self, stream: str, data: bytes) -> None:
-        self.send(Interim.STDOUT if stream == "stdout" else Interim.STDERR, data)
+        self.send(_LIVE[stream], data)
 
     def send_result(self, result: SignedResult) -> None:
         """A kept result can be dropped while it is being sent. It then ends short, and the connection is closed."""

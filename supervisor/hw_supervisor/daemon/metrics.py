@@ -1,28 +1,33 @@
 """The supervisor's Prometheus metrics. No label holds an id, so they may be served without a token."""
 
 from collections.abc import Callable, Iterator
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client import disable_created_metrics as _disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hw_spec.reasons import Reason
+from hw_spec.calls import CALL_ARGS
+from hw_spec.reasons import Reason, Status
 from hw_spec.service import Health
 from hw_supervisor.operation.parts import Parts
 from hw_supervisor.operation.values import Request
 from hw_supervisor.scheduling.scheduler import HostScheduler
 
-_STEPS = ("admit", "queue", "hold", "bind", "run", "attest")
+_STEPS = ("admit", "queue", "hold", "bind", "open", "run", "attest")
 _BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30, 300)
 
 
 class Metrics(Collector):
-    def __init__(self, parts: Parts, scheduler: HostScheduler, health: Callable[[], Health]) -> None:
+    def __init__(
+        self, parts: Parts, scheduler: HostScheduler, health: Callable[[], Health], sessions: Callable[[], int]
+    ) -> None:
         _disable_created_metrics()  # type: ignore[no-untyped-call]
         self._parts = parts
         self._scheduler = scheduler
         self._health = health
+        self._sessions = sessions
         self._registry = registry = CollectorRegistry()
 
         def counter(name: str, text: str, label: str, *values: object) -> Counter:
@@ -37,6 +42,8 @@ class Metrics(Collector):
         self._ended[None] = ended.labels("ok", "")
         steps = Histogram("hw_step_seconds", "Time in each step.", ["step"], buckets=_BUCKETS, registry=registry)
         self._steps = {step: steps.labels(step) for step in _STEPS}
+        calls = Counter("hw_calls", "Calls of sessions that were answered.", ["call", "status"], registry=registry)
+        self._calls = {(call, status): calls.labels(call, status) for call in CALL_ARGS for status in get_args(Status)}
         self.refusals = counter("hw_refusals", "Requests that got no result.", "code", 400, 409, 429, 503)
         self.reloads = counter("hw_reloads", "Manifests offered by SIGHUP.", "outcome", "loaded", "refused")
         ProcessCollector(registry=registry)
@@ -49,6 +56,9 @@ class Metrics(Collector):
             self._steps[step].observe(ended - before)
             before = ended
 
+    def observe_call(self, call: str, reason: Reason | None) -> None:
+        self._calls[call, reason.status if reason else "ok"].inc()
+
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
@@ -58,6 +68,7 @@ class Metrics(Collector):
             "ready": ("1 while operations are taken.", health.ready),
             "cutover_go": ("1 while nothing stands between this host and production.", health.cutover == "GO"),
             "operations_running": ("Operations that have a place.", capacity.running),
+            "sessions_open": ("Those of them that are sessions.", self._sessions()),
             "operations_capacity": ("maxOperations.", parts.config.max_operations),
             "queue_length": ("Operations that wait for a place.", capacity.queued),
             "queue_capacity": ("maxQueued.", parts.config.max_queued),

@@ -64,10 +64,14 @@ class Requests:
         match verb:
             case Verb.DISPATCH | Verb.FOLLOW | Verb.UPLOAD:
                 self._dispatch(connection, verb, body, may_start)
+            case Verb.CALL | Verb.FOLLOW_CALL | Verb.CANCEL_CALL:
+                listener = connection.send_output if verb == Verb.FOLLOW_CALL else None
+                supervisor.calls.submit(body, connection, connection.send_result, listener, verb == Verb.CANCEL_CALL)
             case Verb.CANCEL:
                 connection.send(200, supervisor.registry.cancel(OperationIds.from_json(body).key, may_start).to_json())
             case Verb.DISMISS_QUEUE:
                 supervisor.scheduler.dismiss_waiting()
+                supervisor.registry.wind_up_sessions()
                 connection.send(200, b"")
             case Verb.DOWNLOAD:
                 dispatch, dispatch_hash = Dispatch.with_hash(body)

@@ -12,7 +12,10 @@ from hw_supervisor.daemon.connection import Connection
 from hw_supervisor.daemon.supervisor import Supervisor
 from hw_supervisor.operation.values import Request
 
-_COLUMNS = ("orgId", "runId", "opId", "op", "state", "ageMs", "pid", "uid", "memoryMaxBytes", "lease", "cgroup", "slot")
+_COLUMNS = (
+    *("orgId", "runId", "opId", "op", "state", "ageMs", "calls"),
+    *("pid", "uid", "memoryMaxBytes", "lease", "cgroup", "slot"),
+)
 #: The state of an operation that has ended this phase, latest first.
 _STATES = (("run", "ending"), ("bind", "running"), ("queue", "starting"))
 
@@ -24,6 +27,7 @@ def describe(supervisor: Supervisor) -> dict[str, Any]:
         **supervisor.health().to_wire(),
         "operationManifestHash": parts.current.catalog.checked.loaded.hash,
         "running": capacity.running,
+        "sessions": supervisor.count_sessions(),
         "queued": capacity.queued,
         "waitingSandboxes": supervisor.scheduler.pool.waiting,
         "memoryPromisedBytes": capacity.promised_bytes,
@@ -65,10 +69,12 @@ def as_text(status: dict[str, Any]) -> str:
         f"{status['mode']} mode, {'ready' if status['ready'] else 'not ready'}, cutover {status['cutover']}"
         + (f" ({', '.join(status['blockers'])})" if status["blockers"] else ""),
         "{running} running, {queued} queued, {waitingSandboxes} sandboxes waiting, {cleanupsPending} cleanups pending\n"
-        "{memoryPromisedBytes} bytes of memory promised, {storesBytes} bytes stored".format(**status),
+        "{memoryPromisedBytes} bytes of memory promised, {storesBytes} bytes stored, {sessions} sessions open".format(
+            **{"sessions": 0} | status
+        ),
     ]
     if status["operations"]:
-        table = [_COLUMNS, *([str(row[c] or "-") for c in _COLUMNS] for row in status["operations"])]
+        table = [_COLUMNS, *([str(row.get(c) or "-") for c in _COLUMNS] for row in status["operations"])]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]
     return inert("\n".join(lines))

@@ -16,6 +16,7 @@ from hw_supervisor.daemon.wiring import wire
 from hw_supervisor.operation.values import Attested, Request
 from hw_supervisor.policy.findings import blocking
 from hw_supervisor.runtimes.catalog import Catalog, CheckedManifest
+from hw_supervisor.scheduling.calls import Calls
 from hw_supervisor.scheduling.registry import Registry
 from hw_supervisor.scheduling.scheduler import HostScheduler
 
@@ -34,8 +35,9 @@ class Supervisor:
         self.parts = parts = wire(config, secrets)
         self.scheduler = HostScheduler(parts)
         self.checks = HostChecks(parts, self.scheduler.cleanups)
-        self.metrics = Metrics(parts, self.scheduler, self.health)
+        self.metrics = Metrics(parts, self.scheduler, self.health, self.count_sessions)
         self.registry = Registry(parts, self.scheduler, self._observe)
+        self.calls = Calls(self.registry, config.hangup_grace_ms / 1000, self.metrics.observe_call)
         self._closing = threading.Event()
         self._reload_wanted = threading.Event()
         self._logged_blockers: list[str] = []
@@ -72,6 +74,7 @@ class Supervisor:
         self.registry.closed = True
         self.scheduler.capacity.close()
         self.scheduler.dismiss_waiting()
+        self.registry.wind_up_sessions()
         self.scheduler.pool.close()
         self.scheduler.spares.close()
 
@@ -88,6 +91,9 @@ class Supervisor:
             cleanups_pending=self.scheduler.cleanups.pending,
             receipt_key=parts.key.public,
         )
+
+    def count_sessions(self) -> int:
+        return sum(request.control.session is not None for request in self.registry.in_flight())
 
     def reload_soon(self) -> None:
         """Returns at once. Any number of calls during one reload lead to one more."""

@@ -11,11 +11,11 @@ _HERE = Path(__file__).parent
 
 
 def shipped(mode: Mode) -> bytes:
-    """The base manifest. Development adds lasting folders, and the toolbox as its default runtime."""
+    """The base manifest. Development adds lasting folders, sessions, and the toolbox as its default runtime."""
     base = (_HERE / "base.toml").read_bytes()
     if mode != "development":
         return base
-    added = b"".join((_HERE / name).read_bytes() for name in ("folders.toml", "toolbox.toml"))
+    added = b"".join((_HERE / name).read_bytes() for name in ("folders.toml", "sessions.toml", "toolbox.toml"))
     return base.replace(b'defaultRuntime = "python"', b'defaultRuntime = "toolbox"') + added
 
 

@@ -13,11 +13,15 @@ admit.py, plan.py, hold.py, execute.py, collect.py, release.py, attest.py
 launch.py       takes a new sandbox as far as the gate, for `hold` and for the pool
 export.py       copies an operation's files into its run's store, for `collect`
 visit.py        scans and limits the run's lasting folder, for `hold`, `execute` and `collect`
+caps.py         looks whether a cap has been passed, for `execute` and `collect`
+advice.py       adds what to do about it to a failure's message, for `collect`
+evidence.py     the fields that say how a sandbox was confined, for `result.py`
 result.py       builds the result's fields and signs them, for `attest`
 streamed.py     writes JSON that is too large to hold
 failures.py     turns an exception into an ending
 control.py      the one object that other threads touch: the order to stop, and live output
 kinds/          the table of operations, and a module for each
+session/        the calls of a session, which `execute` serves in place of watching one program
 
 The words used here:
 

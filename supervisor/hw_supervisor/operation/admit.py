@@ -37,7 +37,7 @@ def admit(parts: Parts, scheduler: Scheduler, request: Request, scope: ExitStack
         control.report_progress("admit")
 
         if request.dispatch.persistent or kind.closes_run:
-            scope.enter_context(scheduler.turn(request))
+            scope.enter_context(scheduler.turn(request, is_session=kind.takes_calls))
         scope.enter_context(scheduler.place(request, terms.caps.limits.memory_max_bytes))
         control.report_progress("queue")
         if kind.closes_run and linux.disk_is_full(parts.root.path):
@@ -64,7 +64,7 @@ def judge(dispatch: Dispatch, manifest: Manifest) -> tuple[Kind[Any], Terms]:
         kind = row(row.model.from_wire(dispatch.args, "args"))
     except InputError as error:
         raise Ending(Reason.INVALID_ARGS, str(error)) from None
-    terms = admission.terms(dispatch, manifest, kind.program())
+    terms = admission.terms(dispatch, manifest, kind.program(), kind.takes_calls)
     admission.require_folder(kind.folder_use, terms)
     admission.require_env(kind.env(), dispatch, terms)
     kind.check(terms)

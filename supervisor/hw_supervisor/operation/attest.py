@@ -1,8 +1,9 @@
 """Step 7: sign the result, and keep it, so that the same dispatch gets the same answer.
 
 One dispatch has one outcome, so a final result is signed only for a dispatch that has a claim on the disk. Every
-result is final, except four that depend on the moment or on this worker when nothing has run: `host_not_ready`,
-`host_disk_full`, `run_store_lost` and `specialist_mismatch`. Those are judged afresh if the dispatch comes again.
+result is final, except five that depend on the moment or on this worker when nothing has run: `host_not_ready`,
+`host_disk_full`, `run_store_lost`, `specialist_mismatch` and `folder_in_session`. Those are judged afresh if the
+dispatch comes again.
 
                     `hold` had claimed it       it had not
     final           the result is kept          it is claimed now and kept; if that fails, no final result is signed

@@ -18,13 +18,13 @@ from dataclasses import replace
 
 from hw_spec.reasons import Reason
 from hw_supervisor import linux
-from hw_supervisor.operation.execute import check_caps, check_streams
+from hw_supervisor.operation.advice import with_hints, with_remark
+from hw_supervisor.operation.caps import check_caps, check_streams
 from hw_supervisor.operation.export import Exported, export
 from hw_supervisor.operation.failures import as_ending, ending_of
 from hw_supervisor.operation.kinds.base import Remains
 from hw_supervisor.operation.parts import Parts
 from hw_supervisor.operation.values import Exited, Finished, Held, Output
-from hw_supervisor.policy import hints
 from hw_supervisor.policy.caps import TREES
 from hw_supervisor.policy.endings import Ending, disk_full, over_limit, sandbox_died
 from hw_supervisor.sandbox.report import ShellReport
@@ -35,12 +35,13 @@ def collect(parts: Parts, exited: Exited) -> Finished:
     key, kind, proxy_path = admitted.request.dispatch.key, admitted.kind, held.resources.proxy_path
     if admitted.upload:
         admitted.upload.uncount()  # its copy in the store is about to be counted
-    timeout = _with_remark(held, over_limit(Reason.TIMEOUT, admitted.terms.caps.limits)) if exited.timed_out else None
+    timeout = with_remark(held, over_limit(Reason.TIMEOUT, admitted.terms.caps.limits)) if exited.timed_out else None
     output = Output(
         stdout=None if kind.channel_bytes(admitted.terms) else exited.streams.stdout,
         stderr=exited.streams.stderr,
         usage=held.box.compute.usage(held.box.sandbox.child.exit),
         egress=proxy_path.report() if proxy_path else None,
+        session=exited.session,
     )
     if not exited.is_gone:
         return Finished(held, exited.stopped_for or timeout or sandbox_died(), output)
@@ -91,7 +92,7 @@ def _leave_folder(held: Held, output: Output, ending: Ending | None) -> tuple[Ou
 
 def _check_input(held: Held) -> None:
     """A kind that launches no program checks what it returns in its `answer`."""
-    if held.snapshot and held.planned.admitted.kind.program():
+    if held.snapshot and held.planned.admitted.kind.runs_programs():
         held.claimed.store.require_still_intact(held.snapshot, held.box.slot.input)
 
 
@@ -102,9 +103,9 @@ def _read_answer(parts: Parts, exited: Exited, output: Output) -> tuple[Output, 
     # A report counts only if the launcher vouches that the sandbox ended in time.
     in_time = box.sandbox.child.exit is not None and not exited.timed_out
     report = ShellReport.read(exited.streams.report.spool.read(0) if in_time else b"")
-    failure = report.ending(kind.subject(), kind.program() is not None, kind.wording)
+    failure = report.ending(kind.subject(), kind.runs_programs(), kind.wording)
     if failure and failure.reason in (Reason.EXIT_NONZERO, Reason.SIGNALED):
-        failure = _with_hints(held, output, _with_remark(held, failure))
+        failure = with_hints(held, held.call, (output.stderr, output.stdout), failure)
 
     shown = held.snapshot.files if held.snapshot else {}
     remains = Remains(
@@ -138,18 +139,3 @@ def _keep_files(held: Held) -> tuple[Exported, Ending | None]:
         return export(held.box.slot, held.claimed.store, admitted.terms.caps, before_commit=held.claimed.claim.flush)
     except Exception as error:
         return Exported(), as_ending(error, admitted.request.dispatch.key)
-
-
-def _with_remark(held: Held, ending: Ending) -> Ending:
-    remark = held.box.compute.remark(held.planned.admitted.terms.caps.limits)
-    return ending.adding(remark) if remark else ending
-
-
-def _with_hints(held: Held, output: Output, ending: Ending) -> Ending:
-    said = b"\n".join(stream.last(hints.SAID_BYTES) for stream in (output.stderr, output.stdout) if stream)
-    index = held.claimed.store.index
-    is_input = None if held.visit else lambda path: path in index.files or path in index.folders
-    argv, network = held.call.request.get("argv", []), held.confinement.network
-    for hint in hints.hints(said.decode(errors="replace"), argv, network, is_input):
-        ending = ending.adding(hint)
-    return ending

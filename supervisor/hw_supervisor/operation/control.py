@@ -28,6 +28,10 @@ class Control:
         #: For the metrics and `hw-supervisor status`: when each phase ended, and what the operation holds.
         self.phases: dict[str, float] = {}
         self.holds: dict[str, object] = {}
+        #: Why it must end once it has no call to answer, if it is a session.
+        self.wind_up_order: Ending | None = None
+        #: A session, from the moment that it takes calls. It is an `operation.session.session.Session`.
+        self.session: object = None
         self._wake: Callable[[], None] | None = None
         self._grace_seconds = grace_seconds
         self._callers_gone_since: float | None = None

@@ -10,21 +10,18 @@ import contextlib
 import math
 import time
 
-from hw_spec.reasons import Reason
 from hw_supervisor.linux.spool import Spool
+from hw_supervisor.operation.caps import OVERDUE_SECONDS, check_caps, check_streams, is_flooded
 from hw_supervisor.operation.failures import as_ending
 from hw_supervisor.operation.parts import Parts
-from hw_supervisor.operation.values import AtGate, Exited, Held, NeverRan
-from hw_supervisor.policy.caps import TREES, Caps
-from hw_supervisor.policy.endings import Ending, over_limit
+from hw_supervisor.operation.session.session import Session
+from hw_supervisor.operation.values import Exited, Held, NeverRan
 from hw_supervisor.policy.folder import FolderUse
 from hw_supervisor.sandbox.process import Streams
 from hw_supervisor.sandbox.streams import Keeping
 
 #: Caps are polled often at first, and less often as the operation goes on.
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.2
-#: A throttled process cannot even die until its next turn. This long after the deadline, we kill its cgroup too.
-_OVERDUE_SECONDS = 0.25
 
 
 def execute(parts: Parts, held: Held) -> Exited | NeverRan:
@@ -32,6 +29,7 @@ def execute(parts: Parts, held: Held) -> Exited | NeverRan:
     request, control = admitted.request, admitted.request.control
     try:
         streams = _connect(parts, held)
+        session = Session(parts, held) if admitted.kind.takes_calls else None
         control.wake_with(box.sandbox.wake)
         control.raise_if_stopped()
         if held.visit:
@@ -49,7 +47,7 @@ def execute(parts: Parts, held: Held) -> Exited | NeverRan:
         control.report_progress(
             "bind", slot=str(box.slot.path), memoryMaxBytes=limits.memory_max_bytes, lease=proxy and proxy.cidr
         )
-        is_overdue = not _watch(held, streams)
+        is_overdue = not (session.serve(streams) if session else _watch(held, streams))
     except Exception as error:
         stopped_for = as_ending(error, request.dispatch.key)
 
@@ -60,7 +58,7 @@ def execute(parts: Parts, held: Held) -> Exited | NeverRan:
     is_gone = box.sandbox.stop()
     control.report_progress("run")
     timed_out = is_overdue or (launcher.exit is not None and launcher.exit.timed_out)
-    return Exited(held, streams, stopped_for, timed_out, is_gone)
+    return Exited(held, streams, stopped_for, timed_out, is_gone, session.end() if session else None)
 
 
 def _connect(parts: Parts, held: Held) -> Streams:
@@ -69,9 +67,10 @@ def _connect(parts: Parts, held: Held) -> Streams:
     channel_bytes = admitted.kind.channel_bytes(admitted.terms)
     keeps_end = admitted.request.dispatch.schema_version > 1
     stdout = held.parcel or Spool(parts.root.stores)
+    stdin = admitted.upload.spool if admitted.upload else call.stdin
     streams = held.box.sandbox.connect(
         request=call.to_json(held.confinement.proxy),
-        stdin=admitted.upload.spool if admitted.upload else call.stdin,
+        stdin=None if admitted.kind.takes_calls else stdin,
         stdout=Keeping(stdout, channel_bytes or stdio_max_bytes, keeps_end and not channel_bytes, control.notify),
         stderr=Keeping(Spool(parts.root.stores), stdio_max_bytes, keeps_end, control.notify),
         report=Spool(parts.root.stores),
@@ -83,10 +82,10 @@ def _connect(parts: Parts, held: Held) -> Streams:
 def _watch(held: Held, streams: Streams) -> bool:
     """True once the sandbox has ended, and False if it is overdue. Raises the Ending for one that must be stopped."""
     control, caps = held.planned.admitted.request.control, held.planned.admitted.terms.caps
-    overdue_at = time.monotonic() + caps.limits.timeout_ms / 1000 + _OVERDUE_SECONDS
+    overdue_at = time.monotonic() + caps.limits.timeout_ms / 1000 + OVERDUE_SECONDS
     pause = _FIRST_POLL_SECONDS
     folder_due_at = held.visit.first_poll_at() if held.visit and held.visit.use is FolderUse.ANYTHING else math.inf
-    while not held.box.sandbox.wait(pause, enough=lambda: _flooded(streams, caps)):
+    while not held.box.sandbox.wait(pause, enough=lambda: is_flooded(streams, caps)):
         control.check_callers()
         control.raise_if_stopped()
         check_streams(streams, caps)
@@ -97,26 +96,3 @@ def _watch(held: Held, streams: Streams) -> bool:
             folder_due_at = held.visit.poll()
         pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
     return True
-
-
-def _flooded(streams: Streams, caps: Caps) -> bool:
-    return any(s.truncated and s.total > caps.workspace.stdio_flood_bytes for s in (streams.stdout, streams.stderr))
-
-
-def check_streams(streams: Streams, caps: Caps) -> None:
-    """Raises for output that the disk did not take, or that has become a flood."""
-    for stream in (streams.stdout, streams.stderr):
-        if stream.failure:
-            raise OSError(*stream.failure.args)
-    if _flooded(streams, caps):
-        most = max(caps.workspace.stdio_flood_bytes, caps.limits.stdio_max_bytes)
-        advice = "print less, or write to a file in /workspace/output"
-        raise Ending(Reason.STDIO_FLOOD, f"The program printed more than {most} bytes: {advice}.")
-
-
-def check_caps(box: AtGate, caps: Caps, is_running: bool) -> None:
-    """Raises the Ending for a cap that has been passed. It is polled here, and `collect` asks once more at the end."""
-    in_tmpfs = box.gate.tmpfs_used_bytes()
-    if in_tmpfs + sum(box.quotas.used_bytes(tree, caps) for tree in TREES) > caps.limits.workspace_max_bytes:
-        raise over_limit(Reason.WORKSPACE_LIMIT, caps.limits)
-    box.compute.check(caps.limits, box.gate if is_running else None, in_tmpfs)

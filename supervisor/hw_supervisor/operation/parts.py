@@ -30,7 +30,7 @@ from hw_supervisor.store.stores import Stores
 class Parts:
     config: SupervisorConfig
     root: Root
-    #: The host key. Only `result.sign` signs with it.
+    #: The host key. Only `result.sign` and `session.receipt.sign` sign with it.
     key: SigningKey
     build_id: str
     current: CurrentCatalog
@@ -76,8 +76,11 @@ class SpareOrder(NamedTuple):
 class Scheduler(Protocol):
     """What an operation needs from `scheduling/`."""
 
-    def turn(self, request: Request) -> AbstractContextManager[None]:
-        """Waits until the earlier operations on this run's lasting folder are over. Raises like `place`."""
+    def turn(self, request: Request, is_session: bool) -> AbstractContextManager[None]:
+        """Waits until the earlier operations on this run's lasting folder are over. Raises like `place`.
+
+        Nothing waits for a session: that is a denial.
+        """
 
     def is_clean(self, key: OperationKey) -> bool:
         """Whether nothing is left of any earlier operation that may have been this run's."""

@@ -1,22 +1,17 @@
-"""Builds a result from what was observed, and signs it. Nothing else uses the host key.
+"""Builds a result from what was observed, and signs it. Only a session's receipts also use the host key.
 
 docs/evidence.md says what each field rests on. `hw_spec.result.Result` is the model of the same fields.
 """
 
-import contextlib
 from typing import Any
 
-import hw_spec
 from hw_spec import receipt, versions
-from hw_spec.reasons import Reason
-from hw_spec.result import BACKENDS
 from hw_spec.text import encodable
-from hw_supervisor import linux
 from hw_supervisor.locks import Lock
-from hw_supervisor.operation import streamed
+from hw_supervisor.operation import evidence, streamed
 from hw_supervisor.operation.parts import Parts
 from hw_supervisor.operation.release import Released
-from hw_supervisor.operation.values import Confinement, Output, SignedResult
+from hw_supervisor.operation.values import Output, SignedResult
 from hw_supervisor.operation.visit import TreeEvidence
 from hw_supervisor.policy.admission import requested_network
 from hw_supervisor.sandbox.streams import Capture
@@ -30,7 +25,7 @@ def sign(parts: Parts, released: Released, duration_ms: int) -> SignedResult:
     """
     dispatch = released.request.dispatch
     turn = parts.turns[dispatch.org_id]
-    unenforced = sorted([*parts.unenforced, *(parts.disk.unenforced_on_folder if dispatch.persistent else ())])
+    unenforced = evidence.unenforced(parts, bool(dispatch.persistent))
 
     def seal(name: str, value: object, nonce: str | None) -> str:
         return receipt.seal_pieces(name, streamed.canonical(value, turn), nonce)
@@ -40,11 +35,11 @@ def sign(parts: Parts, released: Released, duration_ms: int) -> SignedResult:
         **_outcome(parts, released, duration_ms),
         **_output(released.output, turn),
         **_tree(released.tree),
-        **_build(parts, released),
-        **_confinement(released.confinement),
+        **evidence.build(parts, released.catalog, released.clearance),
+        **evidence.confinement(released.confinement),
         # Outside development, a host that cannot enforce something launches nothing, and so leaves nothing unenforced.
         "unenforced": unenforced if released.confinement or parts.config.mode == "development" else [],
-        "landlock": _landlock(released),
+        "landlock": evidence.landlock(released.confinement, released.ending),
         **_cleanup(parts, released),
     }
     result = versions.in_version(newest, dispatch.schema_version)
@@ -84,6 +79,7 @@ def _output(output: Output, turn: Lock) -> dict[str, Any]:
         "skippedOutputCount": output.exported.skipped_count,
         "usage": output.usage.to_wire(),
         "egress": output.egress.to_wire() if output.egress else None,
+        "session": output.session.to_wire() if output.session else None,
     }
 
 
@@ -103,48 +99,6 @@ def _tree(tree: TreeEvidence | None) -> dict[str, Any]:
         "changesOmitted": tree and tree.changes_omitted,
         "folderLimits": tree and tree.limits and tree.limits.to_wire(),
     }
-
-
-def _build(parts: Parts, released: Released) -> dict[str, Any]:
-    loaded, clearance = released.catalog.checked.loaded, released.clearance
-    return {
-        "sandboxBackend": BACKENDS[parts.config.mode],
-        "supervisorVersion": hw_spec.__version__,
-        "supervisorBuildId": parts.build_id,
-        "capabilityShellHash": parts.natives["capability-shell"].hash,
-        "operationManifestHash": loaded.hash,
-        "manifestOverlayHash": loaded.overlay_hash,
-        "adrHash": clearance.adr_hash if clearance else None,
-        "amendmentHash": clearance.amendment_hash if clearance else None,
-    }
-
-
-def _confinement(seen: Confinement | None) -> dict[str, Any]:
-    """All null for an operation whose sandbox was never let go."""
-    return {
-        "bwrapVersion": seen and seen.bwrap.version,
-        "bwrapPath": seen and str(seen.bwrap.binary.path),
-        "bwrapHash": seen and seen.bwrap.binary.hash,
-        "sandboxProfileHash": seen and seen.profile_hash,
-        "seccompProfileHash": seen and seen.seccomp_hash,
-        "effectiveNetwork": seen and seen.network,
-        "proxy": seen and seen.proxy and seen.proxy.to_wire(),
-        "hostUid": seen and seen.host_uid,
-        "limits": seen and seen.limits.to_wire(),
-    }
-
-
-def _landlock(released: Released) -> dict[str, Any]:
-    """The gate refuses a sandbox without Landlock on a kernel that has it, so the rest describes what never ran."""
-    if released.confinement and (abi := released.confinement.landlock_abi):
-        return {"available": True, "enabled": True, "abi": abi, "rulesetApplied": True, "reason": None}
-    absent = {"available": True, "enabled": False, "abi": None, "rulesetApplied": False, "reason": "apply_failed"}
-    with contextlib.suppress(OSError):
-        if not (offered := linux.landlock_abi()):
-            return absent | {"available": False, "reason": "kernel_unsupported"}
-        failed = released.ending is not None and released.ending.reason == Reason.LANDLOCK_FAILED
-        return absent | {"abi": offered, "reason": "apply_failed" if failed else "not_launched"}
-    return absent  # the kernel has the call, and refused it
 
 
 def _cleanup(parts: Parts, released: Released) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from hw_spec.dispatch import Dispatch, Network
 from hw_spec.egress import EgressReport, ProxyEvidence
 from hw_spec.limits import AppliedLimits
 from hw_spec.reasons import Reason
-from hw_spec.result import Usage
+from hw_spec.result import SessionEnd, Usage
 from hw_supervisor.host.bwrap import Bwrap
 from hw_supervisor.host.readiness import Clearance
 from hw_supervisor.linux.spool import Spool
@@ -178,6 +178,8 @@ class Exited:
     timed_out: bool
     #: Whether the kernel has shown that no process is left. Only then may its files be read.
     is_gone: bool
+    #: For a session: the last call that it has signed, after which it signs no other.
+    session: SessionEnd | None = None
 
 
 @dataclass(frozen=True)
@@ -193,6 +195,7 @@ class Output:
     usage: Usage = field(default_factory=Usage)
     egress: EgressReport | None = None
     tree: TreeEvidence | None = None
+    session: SessionEnd | None = None
     #: Whether it closed its run.
     closed_run: bool = False
 

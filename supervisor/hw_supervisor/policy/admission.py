@@ -4,11 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from hw_spec import allowlist
+from hw_spec.allowlist import Allowlist
 from hw_spec.dispatch import Dispatch, Network
 from hw_spec.egress import EgressPolicy
 from hw_spec.errors import InputError
 from hw_spec.limits import FolderLimitOverrides, FolderLimits, LimitOverrides, Limits
-from hw_spec.manifest import FolderPolicy, Manifest, OperationEntry, Runtime
+from hw_spec.manifest import FolderPolicy, Manifest, OperationEntry, Runtime, SessionPolicy
 from hw_spec.reasons import Reason
 from hw_spec.text import quoted, suggest
 from hw_supervisor.policy.caps import Caps
@@ -32,6 +33,8 @@ class Terms:
     writes_store: bool
     #: What the run's lasting folder may hold. None for a run without one, and if the manifest offers none.
     folder: FolderCaps | None
+    #: For the programs that a session's calls name later.
+    programs: Allowlist
 
 
 def handler_of(op: str, manifest: Manifest, handlers: Collection[str]) -> str:
@@ -48,26 +51,25 @@ def handler_of(op: str, manifest: Manifest, handlers: Collection[str]) -> str:
     return entry.handler
 
 
-def terms(dispatch: Dispatch, manifest: Manifest, program: str | None) -> Terms:
+def terms(dispatch: Dispatch, manifest: Manifest, program: str | None, is_session: bool = False) -> Terms:
     """`program` is the argv[0] that the operation launches, if it launches one."""
+    session = session_policy(dispatch, manifest) if is_session else None
     entry = manifest.operations[dispatch.op]
     name = dispatch.runtime or entry.runtime or manifest.default_runtime
     if name not in manifest.runtimes:
         advice = suggest(name, manifest.runtimes)
         raise Ending(Reason.UNKNOWN_RUNTIME, f"runtime: there is no {quoted(name)}; {advice}")
-    runtime = None if program is None else manifest.runtimes[name]
+    runtime = manifest.runtimes[name] if program is not None or session else None
     try:
         allowed = allowlist.narrow(runtime, dispatch.executable_allowlist, dispatch.persistent)
     except InputError as error:
         raise Ending(Reason.ALLOWLIST_WIDENED, str(error)) from None
     folder = manifest.folder if dispatch.persistent else None
     network = _network(dispatch.op, requested_network(dispatch, manifest), entry)
-    limits = _limits(dispatch.limits or LimitOverrides(), manifest, runtime or folder)
+    own_limits = runtime.limits if runtime else folder.limits if folder else LimitOverrides()
+    limits = _limits(dispatch.limits or LimitOverrides(), manifest, own_limits, session)
     if program is not None:
-        try:
-            allowed.require(program)
-        except InputError as error:
-            raise Ending(Reason.EXECUTABLE_NOT_ALLOWED, str(error)) from None
+        require_program(program, allowed)
     return Terms(
         runtime_name=name if runtime else None,
         runtime=runtime,
@@ -78,7 +80,31 @@ def terms(dispatch: Dispatch, manifest: Manifest, program: str | None) -> Terms:
         reads_store=entry.workspace != "write",
         writes_store=entry.workspace != "read",
         folder=_folder(dispatch.folder_limits, folder) if folder else None,
+        programs=allowed,
     )
+
+
+def session_policy(dispatch: Dispatch, manifest: Manifest) -> SessionPolicy:
+    if dispatch.schema_version == 1:
+        raise Ending(Reason.INVALID_ARGS, "op: a session needs schemaVersion 2.")
+    if manifest.session is None:
+        advice = "the operator can add a [session] table, as in `hw-supervisor manifest --mode development`"
+        raise Ending(Reason.INVALID_ARGS, f"op: this worker's manifest offers no sessions; {advice}.")
+    if (dispatch.args.get("idleMs") or 0) > manifest.session.max_idle_ms:
+        raise above_ceiling("args.idleMs", manifest.session.max_idle_ms)
+    return manifest.session
+
+
+def above_ceiling(field: str, ceiling: int) -> Ending:
+    advice = f"ask for at most {ceiling}. Only the operator can raise a ceiling."
+    return Ending(Reason.LIMIT_ABOVE_CEILING, f"{field}: {advice}")
+
+
+def require_program(program: str, allowed: Allowlist) -> None:
+    try:
+        allowed.require(program)
+    except InputError as error:
+        raise Ending(Reason.EXECUTABLE_NOT_ALLOWED, str(error)) from None
 
 
 def require_folder(use: FolderUse, terms: Terms) -> None:
@@ -111,9 +137,14 @@ def _network(op: str, network: Network, entry: OperationEntry) -> Network:
     return network
 
 
-def _limits(asked: LimitOverrides, manifest: Manifest, defaults: Runtime | FolderPolicy | None) -> Limits:
-    limits = (manifest.limits.overridden(defaults.limits) if defaults else manifest.limits).overridden(asked)
-    if above := limits.above(manifest.ceilings):
+def _limits(asked: LimitOverrides, manifest: Manifest, own: LimitOverrides, session: SessionPolicy | None) -> Limits:
+    defaults, ceilings = manifest.limits.overridden(own), manifest.ceilings
+    if session:  # its timeoutMs is its longest life
+        life = LimitOverrides(timeout_ms=session.max_life_ms)
+        defaults = manifest.limits.overridden(session.limits).overridden(own).overridden(life)
+        ceilings = ceilings.overridden(life)
+    limits = defaults.overridden(asked)
+    if above := limits.above(ceilings):
         advice = "; ".join(f"limits.{name}: ask for at most {ceiling}" for name, ceiling in above.items())
         raise Ending(Reason.LIMIT_ABOVE_CEILING, f"{advice}. Only the operator can raise a ceiling.")
     # No part of the workspace can hold more than the whole.
@@ -126,6 +157,5 @@ def _folder(asked: FolderLimitOverrides | None, policy: FolderPolicy) -> FolderC
     limits = ceilings.model_copy(update=asked.model_dump(by_alias=False, exclude_none=True) if asked else None)
     for name, ceiling in ceilings.to_wire().items():
         if limits.to_wire()[name] > ceiling:
-            advice = f"ask for at most {ceiling}. Only the operator can raise a ceiling."
-            raise Ending(Reason.LIMIT_ABOVE_CEILING, f"folderLimits.{name}: {advice}")
+            raise above_ceiling(f"folderLimits.{name}", ceiling)
     return FolderCaps(ceilings, limits)

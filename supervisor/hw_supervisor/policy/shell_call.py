@@ -28,12 +28,15 @@ class ShellCall:
     environment: dict[str, str] | None = None
 
     def to_json(self, proxy: ProxyEvidence | None) -> bytes:
+        return json.dumps(self.to_wire(proxy), ensure_ascii=False).encode()
+
+    def to_wire(self, proxy: ProxyEvidence | None) -> dict[str, Any]:
         """The proxy's address is known only once a sandbox is held, so it joins the environment here."""
         request = self.request
         if self.environment is not None:
             environment = _with_proxy(self.environment, proxy) if proxy else self.environment
             request = request | {"env": [f"{name}={value}" for name, value in environment.items()]}
-        return json.dumps({self.handler: request}, ensure_ascii=False).encode()
+        return {self.handler: request}
 
 
 def launch(terms: Terms, argv: list[str], cwd: str, stdin: bytes, env: dict[str, str] | None = None) -> ShellCall:
@@ -51,9 +54,9 @@ def launch(terms: Terms, argv: list[str], cwd: str, stdin: bytes, env: dict[str,
     return ShellCall("exec_argv", request, stdin, environment)
 
 
-def guest_argv(package: str) -> list[str]:
-    """Runs a package of `hw_guest`. Nothing in the workspace or the environment can change what it imports."""
-    code = f"import sys; sys.path.append('/runtime/bin'); import hw_guest.{package}.__main__"
+def guest_argv(package: str, module: str = "__main__") -> list[str]:
+    """Runs a module of `hw_guest`. Nothing in the workspace or the environment can change what it imports."""
+    code = f"import sys; sys.path.append('/runtime/bin'); import hw_guest.{package}.{module}"
     return ["python3", "-I", "-S", "-c", code]
 
 

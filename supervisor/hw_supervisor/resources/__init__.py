@@ -51,6 +51,9 @@ class ComputeLease(Protocol):
     def check(self, limits: Limits, init: Init | None, tmpfs_bytes: int) -> None:
         """Raises the Ending for a limit that has been hit. There is no `init` once the sandbox has ended."""
 
+    def activity(self, init: Init) -> object:
+        """A value that stays the same for as long as none of its processes runs."""
+
     def remark(self, limits: Limits) -> str | None:
         """A sentence for a failed program's message, about a limit that it reached without being stopped."""
 

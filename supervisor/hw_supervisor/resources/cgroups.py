@@ -128,6 +128,9 @@ class Cgroup:
         if self._count("pids.events", "max"):
             raise over_limit(Reason.PIDS_LIMIT, limits)
 
+    def activity(self, init: Init) -> object:
+        return self._count("cpu.stat", "usage_usec")
+
     def remark(self, limits: Limits) -> str | None:
         return None  # `check` reports every limit that was hit
 

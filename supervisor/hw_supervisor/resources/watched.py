@@ -58,6 +58,10 @@ class WatchedProcesses:
             if private + max(shared, tmpfs_bytes) > limits.memory_max_bytes:
                 raise over_limit(Reason.MEMORY_LIMIT, limits)
 
+    def activity(self, init: Init) -> object:
+        """Each process's times, faults and size. The times move in ticks, so a brief run can be missed."""
+        return [_stat(init, pid) for pid in os.listdir(init.proc) if pid.isdigit()]
+
     def remark(self, limits: Limits) -> str | None:
         """The kernel keeps no count of forks that an rlimit refused, so this rests on what the polls saw."""
         if self._most_tasks + _OUTSIDE < limits.pids_max:
@@ -103,13 +107,18 @@ class _Size(NamedTuple):
     resident_bytes: int
 
 
-def _size(init: Init, pid: str) -> _Size:
+def _stat(init: Init, pid: str) -> str:
+    """The fields after the name, which the program chooses. proc_pid_stat(5) numbers the first of them 3."""
     try:
-        # The fields after the name, which the program chooses. proc_pid_stat(5) numbers the first of them 3.
-        fields = linux.read_text(f"{pid}/stat", init.proc).rpartition(")")[2].split()
-        return _Size(threads=int(fields[20 - 3]), resident_bytes=int(fields[24 - 3]) * _PAGE_BYTES)
-    except (OSError, IndexError):
+        return linux.read_text(f"{pid}/stat", init.proc).rpartition(")")[2]
+    except OSError:
+        return ""
+
+
+def _size(init: Init, pid: str) -> _Size:
+    if not (fields := _stat(init, pid).split()):
         return _Size(0, 0)
+    return _Size(threads=int(fields[20 - 3]), resident_bytes=int(fields[24 - 3]) * _PAGE_BYTES)
 
 
 def _proportional_bytes(init: Init, pid: str, resident: int) -> tuple[int, int]:

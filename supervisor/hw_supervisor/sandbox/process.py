@@ -14,6 +14,7 @@ from hw_supervisor import linux
 from hw_supervisor.linux.launcher import Child, Launcher
 from hw_supervisor.linux.spool import Spool
 from hw_supervisor.policy.endings import Ending
+from hw_supervisor.sandbox.channel import Channel
 from hw_supervisor.sandbox.gate import Gate
 from hw_supervisor.sandbox.report import REPORT_MAX_BYTES
 from hw_supervisor.sandbox.seccomp import Filter
@@ -111,9 +112,12 @@ class Sandbox:
         """At the gate it has nothing to say, so anything to read means that a part of it has died."""
         return self._gate is not None and not self._watch.poll(0) and not linux.readable(self._gate.pidfd, 0)
 
-    def connect(self, request: bytes, stdin: bytes | Spool, stdout: Keeping, stderr: Keeping, report: Spool) -> Streams:
-        """Prepares the streams for `go`."""
-        for feed in (Feed(self._request, request, self._end_request), Feed(self._stdin, stdin, self._end_stdin)):
+    def connect(
+        self, request: bytes, stdin: bytes | Spool | None, stdout: Keeping, stderr: Keeping, report: Spool
+    ) -> Streams:
+        """Prepares the streams for `go`. With no `stdin`, both it and stdout are left to `channel`."""
+        feeds = [] if stdin is None else [Feed(self._stdin, stdin, self.close_stdin)]
+        for feed in (Feed(self._request, request, self._end_request), *feeds):
             if feed.step():
                 self._follow(feed, select.POLLOUT)
         streams = Streams(
@@ -121,9 +125,13 @@ class Sandbox:
             stderr=Capture(self._stderr, stderr),
             report=Capture(self._control.fileno(), Keeping(report, REPORT_MAX_BYTES)),
         )
-        for capture in (streams.stdout, streams.stderr, streams.report):
+        for capture in (streams.stderr, streams.report, *([] if stdin is None else [streams.stdout])):
             self._follow(capture, select.POLLIN)
         return streams
+
+    def channel(self) -> Channel:
+        """Another thread may use it, until `close_stdin` or `release`."""
+        return Channel(self._stdin, self._stdout)
 
     def go(self, timeout_ms: int) -> None:
         """Opens the gate. From here on, user code runs."""
@@ -141,7 +149,7 @@ class Sandbox:
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
 
-    def _end_stdin(self) -> None:
+    def close_stdin(self) -> None:
         self._fds.remove(self._stdin)
         os.close(self._stdin)
 

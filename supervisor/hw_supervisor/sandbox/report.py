@@ -71,6 +71,17 @@ class ShellReport(WireModel):
         return None if succeeded else sandbox_died()
 
 
+class StepReport(WireModel):
+    """The end of the shell's answer to one step of a session. native/protocol.zig explains the fields."""
+
+    ended: ShellReport | None = None
+    succeeded: bool | None = None
+    timed_out: bool = False
+    stdin_bytes: Count = 0
+    stdout_dropped: bool = False
+    stderr_dropped: bool = False
+
+
 def _signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name

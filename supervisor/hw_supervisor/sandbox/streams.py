@@ -29,6 +29,7 @@ class Capture:
     """Keeps a part of what a descriptor gives and drains the rest, so the writer never blocks."""
 
     def __init__(self, fd: int, keeping: Keeping) -> None:
+        """`fd` is -1 for a stream whose bytes are handed to `take`."""
         self.fd = fd
         self.spool = keeping.spool
         self._keeping = keeping
@@ -60,9 +61,14 @@ class Capture:
             return True
         except ConnectionError:
             chunk = b""
-        if not chunk:
+        if chunk:
+            self.take(chunk)
+        else:
             self.finish()
-        elif not self._is_finished:
+        return bool(chunk)
+
+    def take(self, chunk: bytes) -> None:
+        if not self._is_finished:
             room = max(0, self._keeping.max_bytes - self._end_bytes - self.total)
             self.total += len(chunk)
             self._append(chunk[:room])
@@ -70,7 +76,6 @@ class Capture:
                 self._just_after_start = (self._just_after_start + rest[:3])[:3]
                 self._end += rest
                 del self._end[: -self._end_bytes]
-        return bool(chunk)
 
     def finish(self) -> None:
         """Adds the end. Neither side of the gap is cut inside a character. Safe to repeat."""

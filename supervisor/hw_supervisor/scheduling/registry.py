@@ -16,15 +16,12 @@ from hw_supervisor.operation.release import released_earlier
 from hw_supervisor.operation.values import Attested, Request, SignedResult
 from hw_supervisor.policy.endings import Ending, Refusal, cancelled, draining
 from hw_supervisor.scheduling.capacity import Allowance
+from hw_supervisor.scheduling.following import Listener, follow, on_new_thread
 from hw_supervisor.scheduling.scheduler import HostScheduler
 from hw_supervisor.store.outcomes import BARRED, Outcome
 
-#: Takes the name of a stream and its next bytes.
-Listener = Callable[[str, bytes], None]
 Deliver = Callable[[SignedResult], None]
 
-_POLL_SECONDS = 0.2
-_EVENT_MAX_BYTES = 1 << 16
 _NEW_ID = "Look at the run's files, and if it is still wanted use a new opId."
 #: What a dispatch is told when its outcome holds no result to send.
 _NO_RESULT = {
@@ -47,6 +44,9 @@ class _InFlight:
     #: Once it is done, it has one of these two.
     attested: Attested | None = None
     failure: Exception | None = None
+
+    def has_ended(self) -> bool:
+        return self.is_done
 
     def take_result(self) -> SignedResult:
         if self.attested:
@@ -76,6 +76,14 @@ class Registry:
         with self._mutex:
             return [operation.request for operation in self._in_flight.values()]
 
+    def find_in_flight(self, key: OperationKey) -> Request | None:
+        return operation.request if (operation := self._in_flight.get(key)) else None
+
+    def wind_up_sessions(self) -> None:
+        """For a drain: each ends as soon as it has no call to answer."""
+        for request in self.in_flight():
+            request.control.wind_up_order = cancelled("its worker is shutting down")
+
     def submit(
         self,
         request: Request,
@@ -98,7 +106,7 @@ class Registry:
                     raise _taken()
                 with found.request.control.changed:
                     found.request.control.callers.append(caller)
-                _follow(found, caller, listener)
+                follow(found.request.control, found.has_ended, caller, listener)
                 if found.attested:
                     return deliver(found.attested.result)
             # The first caller was refused, perhaps for a fault of its own. Nothing ran, so this one takes its turn.
@@ -140,8 +148,8 @@ class Registry:
 
     def _lead(self, operation: _InFlight, caller: Caller, listener: Listener | None) -> SignedResult:
         """The operation runs on its caller's thread, unless that is needed for a listener, who may be slow."""
-        if listener and _on_new_thread(lambda: self._perform(operation)):
-            _follow(operation, caller, listener)
+        if listener and on_new_thread(lambda: self._perform(operation)):
+            follow(operation.request.control, operation.has_ended, caller, listener)
         else:
             self._perform(operation)
         return operation.take_result()
@@ -185,37 +193,6 @@ class Registry:
         finally:
             bar.close()
         return CancelAnswer(cancelled=stopped, barred=True)
-
-
-def _on_new_thread(job: Callable[[], None]) -> bool:
-    try:
-        threading.Thread(target=job, daemon=True).start()
-    except RuntimeError:
-        return False
-    return True
-
-
-def _follow(operation: _InFlight, caller: Caller, listener: Listener | None) -> None:
-    """Waits for the operation, and passes its output to the listener as it grows."""
-    control, sent = operation.request.control, {"stdout": 0, "stderr": 0}
-    try:
-        while True:
-            with control.changed:
-                is_done = operation.is_done
-                grown = [name for name, spool in control.live.items() if listener and spool.size > sent[name]]
-                if not is_done and not grown:
-                    control.changed.wait(_POLL_SECONDS)
-            for name in grown:
-                if listener and (data := control.live[name].read(sent[name], _EVENT_MAX_BYTES)):
-                    listener(name, data)
-                    sent[name] += len(data)
-            if is_done and not grown:
-                return
-            if caller.is_gone():
-                raise ConnectionResetError
-    finally:
-        with control.changed:
-            control.callers.remove(caller)
 
 
 def _wait(operation: _InFlight) -> None:

@@ -28,8 +28,8 @@ class HostScheduler:
         self.capacity.dismiss_queue()
         self._turns.dismiss()
 
-    def turn(self, request: Request) -> contextlib.AbstractContextManager[None]:
-        return self._turns.take(request)
+    def turn(self, request: Request, is_session: bool) -> contextlib.AbstractContextManager[None]:
+        return self._turns.take(request, is_session)
 
     def is_clean(self, key: OperationKey) -> bool:
         return not self.cleanups.may_be_of_run(key)

@@ -7,8 +7,9 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from hw_spec.reasons import Reason
 from hw_supervisor.operation.values import Request
-from hw_supervisor.policy.endings import Refusal, draining
+from hw_supervisor.policy.endings import Ending, Refusal, draining
 from hw_supervisor.scheduling.capacity import Allowance
 
 _POLL_SECONDS = 0.2
@@ -18,6 +19,8 @@ _WAIT_SECONDS = 240
 
 @dataclass(eq=False)
 class _Waiter:
+    #: Its opId, if it is a session.
+    session: str | None
     woken: threading.Event = field(default_factory=threading.Event)
     is_dismissed: bool = False
 
@@ -30,9 +33,10 @@ class FolderTurns:
         self._mutex = threading.Lock()
 
     @contextlib.contextmanager
-    def take(self, request: Request) -> Iterator[None]:
-        """Raises Refusal, or the order to stop."""
-        run, waiter = (request.dispatch.org_id, request.dispatch.run_id), _Waiter()
+    def take(self, request: Request, is_session: bool = False) -> Iterator[None]:
+        """Raises Refusal, the order to stop, or the denial for a folder that a session holds."""
+        run = request.dispatch.org_id, request.dispatch.run_id
+        waiter = _Waiter(request.dispatch.op_id if is_session else None)
         with self._mutex:
             line = self._lines.setdefault(run, deque())
             line.append(waiter)
@@ -66,6 +70,9 @@ def _wait(line: deque[_Waiter], waiter: _Waiter, request: Request) -> None:
             control.raise_if_stopped()
             if waiter.is_dismissed:
                 raise draining()
+            if (first := line[0]) is not waiter and first.session:
+                advice = "Use that session's calls, or close it first."
+                raise Ending(Reason.FOLDER_IN_SESSION, f"The session {first.session} holds this run's folder. {advice}")
             if time.monotonic() > deadline:
                 raise Refusal(429, "An earlier operation still has this run's folder. Nothing ran; send it again.")
             waiter.woken.wait(_POLL_SECONDS)

@@ -26,7 +26,10 @@ class Driver:
         self.channel.flush()
 
     def answer(self):
-        return json.loads(self.channel.readline())
+        line = self.channel.readline()
+        answer = json.loads(line[1:])
+        assert line[:1] == (b"1" if answer["error"] else b"0")
+        return answer
 
     def __call__(self, code, **options):
         self.send(code, **options)

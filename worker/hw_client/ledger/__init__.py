@@ -1,6 +1,7 @@
 """The API's record of every dispatch and its outcome: redacted metadata, and the receipt that vouches for it."""
 
 from hw_client.ledger.book import Ledger
+from hw_client.ledger.call_rows import CallRow
 from hw_client.ledger.rows import Outcome, Row
 
-__all__ = ["Ledger", "Outcome", "Row"]
+__all__ = ["CallRow", "Ledger", "Outcome", "Row"]

@@ -9,24 +9,27 @@ from typing import Any, Self
 
 import sqlalchemy as sa
 
-from hw_client.errors import LedgerError
-from hw_client.ledger import rows, schema
+from hw_client.errors import LedgerError, WorkerError
+from hw_client.ledger import call_rows, rows, schema
+from hw_client.ledger.call_rows import CallRow
 from hw_client.ledger.database import Database
 from hw_client.ledger.rows import Outcome, Row, Standing
-from hw_client.ledger.schema import LEDGER
+from hw_client.ledger.schema import CALLS, LEDGER
+from hw_spec.calls import CallRequest, CallResult
 from hw_spec.dispatch import Dispatch
 from hw_spec.result import Result
-from hw_spec.verifier import Violation
+from hw_spec.verifier import EvidenceRejected, Violation
 
 _PAGE_ROWS = 500
 _BLANK = dict.fromkeys(schema.OUTCOME_COLUMNS)
 _PENDING = _BLANK | {"outcome": "pending", "standing": Standing.PENDING}
 _THE_ROW = LEDGER.update().where(LEDGER.c.dispatch_hash == sa.bindparam("hash"))
 _UP_TO_STANDING = _THE_ROW.where(LEDGER.c.standing <= sa.bindparam("up_to"))
+_THE_CALL = CALLS.update().where(CALLS.c.call_hash == sa.bindparam("hash"))
 
 
 class Ledger:
-    """One row for each dispatch. Threads and processes may share it, and what a method wrote is on the disk."""
+    """One row for each dispatch, and for each call. Threads and processes may share it. A write is on the disk."""
 
     def __init__(self, location: str | os.PathLike[str], *, create: bool = True) -> None:
         """`location` is an SQLite file or a PostgreSQL URL. It is opened and migrated now."""
@@ -46,6 +49,7 @@ class Ledger:
                 schema.migrate(connection, self.name)
         insert = importlib.import_module(f"sqlalchemy.dialects.{database.engine.dialect.name}").insert
         self._insert = insert(LEDGER).on_conflict_do_nothing(index_elements=["dispatch_hash"]).returning(LEDGER.c.id)
+        self._has_additions = False
 
     def record_dispatch(self, dispatch: Dispatch, dispatch_hash: str, worker: str) -> bool:
         """Adds a pending row, unless the dispatch has one. Returns True if it was sent before, and may have run."""
@@ -117,6 +121,52 @@ class Ledger:
                 return
             page = query.where(LEDGER.c.id < found[-1].id if newest_first else LEDGER.c.id > found[-1].id)
 
+    def record_call(self, call: CallRequest, call_hash: str, dispatch_hash: str) -> None:
+        """Adds a pending row for a call that is about to be sent."""
+        if not self._has_additions:
+            with self._database.transaction() as connection:
+                schema.migrate(connection, self.name, of_additions=True)
+            self._has_additions = True
+        values = call.model_dump(include={"org_id", "run_id", "op_id", "call_number", "call"}, by_alias=False)
+        values |= {"dispatch_hash": dispatch_hash, "call_hash": call_hash, "sent_at": datetime.now(UTC)}
+        with self._database.transaction() as connection:
+            connection.execute(CALLS.insert(), values | {"outcome": "pending"})
+
+    def record_call_result(self, result: CallResult) -> None:
+        values = call_rows.of_result(result) | {"settled_at": datetime.now(UTC), "hash": result.call_hash}
+        with self._database.transaction() as connection:
+            connection.execute(_THE_CALL, values)
+
+    def record_call_failure(self, call_hash: str, error: WorkerError | EvidenceRejected) -> None:
+        """For a call whose answer did not come, or was rejected. A verified one may still follow."""
+        values: dict[str, Any]
+        if isinstance(error, EvidenceRejected):
+            values = {"outcome": "unsandboxed", "violations": rows.of_violations(error.violations)}
+        else:
+            values = {"outcome": "failed", "reason": f"http_{error.problem.status}" if error.problem else "no_answer"}
+        with self._database.transaction() as connection:
+            connection.execute(_THE_CALL, values | {"settled_at": datetime.now(UTC), "hash": call_hash})
+
+    def calls(
+        self,
+        org_id: str | None = None,
+        run_id: str | None = None,
+        op_id: str | None = None,
+        *,
+        dispatch_hash: str | None = None,
+    ) -> Iterator[CallRow]:
+        """Yields the rows of the matching sessions' calls, oldest first."""
+        wanted = {"org_id": org_id, "run_id": run_id, "op_id": op_id, "dispatch_hash": dispatch_hash}
+        if any(name and not (name.isascii() and name.isprintable()) for name in wanted.values()):
+            return
+        if not self._database.read(lambda connection: schema.version_of(connection, self.name, of_additions=True)):
+            return
+        query = sa.select(CALLS).filter_by(**{name: value for name, value in wanted.items() if value is not None})
+        page = query = query.order_by(CALLS.c.id).limit(_PAGE_ROWS)
+        while found := self._database.read(functools.partial(_select_calls, page)):
+            yield from found
+            page = query.where(CALLS.c.id > found[-1].id)
+
     def close(self) -> None:
         self._database.close()
 
@@ -149,3 +199,7 @@ def _correct(connection: sa.Connection, dispatch_hash: str, values: dict[str, An
 def _select(query: sa.Select[Any], connection: sa.Connection) -> list[Row]:
     found = connection.execute(query).mappings()
     return [Row(**{name: value for name, value in stored.items() if name != "standing"}) for stored in found]
+
+
+def _select_calls(query: sa.Select[Any], connection: sa.Connection) -> list[CallRow]:
+    return [CallRow(**stored) for stored in connection.execute(query).mappings()]

@@ -15,14 +15,14 @@ from hw_spec.verifier import EvidenceRejected, Violation, audit
 
 Outcome = Literal["pending", "succeeded", "blocked", "failed", "cancelled", "unsandboxed"]
 
-_OUTCOMES: dict[str, Outcome] = {
+OUTCOMES: dict[str, Outcome] = {
     "ok": "succeeded",
     "denied": "blocked",
     "error": "failed",
     "timeout": "failed",
     "cancelled": "cancelled",
 }
-_WITHOUT_RECEIPT = ("pending", "blocked", "failed", "cancelled", "unsandboxed")
+WITHOUT_RECEIPT = ("pending", "blocked", "failed", "cancelled", "unsandboxed")
 #: The columns that copy the field of the same name, which the receipt signs in the clear.
 _COPIED = (
     "status",
@@ -129,7 +129,7 @@ class Row:
         if isinstance(self.settled_at, datetime) and isinstance(self.cleanup_retry_seconds, int):
             with contextlib.suppress(OverflowError):  # in a row that was tampered with
                 values["cleanup_retry_until"] = self.settled_at + timedelta(seconds=self.cleanup_retry_seconds)
-        return {to_camel(name): _stamp(each) if isinstance(each, datetime) else each for name, each in values.items()}
+        return {to_camel(name): stamp(each) if isinstance(each, datetime) else each for name, each in values.items()}
 
     def faults(self, trusted_keys: Sequence[str]) -> list[str]:
         """Lists how the row differs from what a trusted supervisor signed. With no receipt it may claim no result."""
@@ -139,7 +139,7 @@ class Row:
             claims = [
                 name for name in (*_COPIED, "cleanup_state") if name != "reason" and getattr(self, name) is not None
             ]
-            claims += ["outcome"] * (self.outcome not in _WITHOUT_RECEIPT)
+            claims += ["outcome"] * (self.outcome not in WITHOUT_RECEIPT)
             return [f"it has no receipt for its {', '.join(map(to_camel, claims))}"] if claims else []
         try:
             statement = audit(self.receipt, trusted_keys)
@@ -150,7 +150,7 @@ class Row:
         return [f"{to_camel(name)} differs from the receipt's" for name in wrong]
 
 
-def _stamp(moment: datetime) -> str:
+def stamp(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
@@ -159,7 +159,7 @@ def _signed_columns(signed: Mapping[str, Any]) -> dict[str, Any]:
     # The verifier accepts an incomplete cleanup only while it is being retried.
     retry = signed["cleanupRetry"]
     return {name: signed[to_camel(name)] for name in _COPIED} | {
-        "outcome": _OUTCOMES[signed["status"]],
+        "outcome": OUTCOMES[signed["status"]],
         "cleanup_state": "retrying" if retry else "complete",
         "cleanup_retry_seconds": retry and retry["ttlSeconds"],
     }

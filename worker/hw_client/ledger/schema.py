@@ -45,6 +45,20 @@ MIGRATIONS: list[tuple[str, ...]] = [
         "CREATE INDEX sandbox_ledger_ids ON sandbox_ledger (org_id, run_id, op_id)",
     ),
 ]
+#: The same for the tables that the first release lacks. It refuses a ledger whose version above is newer than its own,
+#: and must go on writing to this one, so these are counted apart. They are made when they are first written to.
+ADDITIONS: list[tuple[str, ...]] = [
+    (
+        """CREATE TABLE sandbox_ledger_calls (
+            id {serial}, org_id TEXT NOT NULL, run_id TEXT NOT NULL, op_id TEXT NOT NULL, dispatch_hash TEXT NOT NULL,
+            call_number BIGINT NOT NULL, call TEXT NOT NULL, call_hash TEXT NOT NULL UNIQUE, sent_at {time} NOT NULL,
+            outcome TEXT NOT NULL, settled_at {time}, violations {json}, status TEXT, reason TEXT, mode TEXT,
+            exit_code BIGINT, signal BIGINT, duration_ms BIGINT, stdout_bytes BIGINT, stderr_bytes BIGINT,
+            receipt {json})""",
+        "CREATE INDEX sandbox_ledger_calls_ids ON sandbox_ledger_calls (org_id, run_id, op_id)",
+        "CREATE INDEX sandbox_ledger_calls_sessions ON sandbox_ledger_calls (dispatch_hash, id)",
+    ),
+]
 _TYPES = {
     "sqlite": {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "time": "TEXT", "json": "TEXT"},
     "postgresql": {"serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", "time": "TIMESTAMPTZ", "json": "JSONB"},
@@ -77,31 +91,44 @@ LEDGER = sa.Table(
     *_columns(sa.Boolean(), "may_have_run_before"),
     *_ABOUT_THE_OUTCOME,
 )
-_VERSIONS = sa.Table(
-    "sandbox_ledger_versions", sa.MetaData(), sa.Column("version", sa.Integer, primary_key=True, autoincrement=False)
+CALLS = sa.Table(
+    "sandbox_ledger_calls",
+    sa.MetaData(),
+    sa.Column("id", sa.BigInteger, primary_key=True),
+    *_columns(sa.Text(), "org_id run_id op_id dispatch_hash call call_hash outcome status reason mode"),
+    *_columns(sa.BigInteger(), "call_number exit_code signal duration_ms stdout_bytes stderr_bytes"),
+    *_columns(_TIME, "sent_at settled_at"),
+    *_columns(_JSON, "violations receipt"),
 )
 
 
-def version_of(connection: sa.Connection, name: str) -> int:
+def _versions(of_additions: bool) -> tuple[sa.Table, list[tuple[str, ...]]]:
+    name = "sandbox_ledger_addition_versions" if of_additions else "sandbox_ledger_versions"
+    version = sa.Column("version", sa.Integer, primary_key=True, autoincrement=False)
+    return sa.Table(name, sa.MetaData(), version), ADDITIONS if of_additions else MIGRATIONS
+
+
+def version_of(connection: sa.Connection, name: str, of_additions: bool = False) -> int:
     """Returns the version of the ledger's tables, or 0 if the database has none."""
-    if not sa.inspect(connection).has_table(_VERSIONS.name):
+    versions, migrations = _versions(of_additions)
+    if not sa.inspect(connection).has_table(versions.name):
         return 0
-    version = int(connection.scalar(sa.select(sa.func.max(_VERSIONS.c.version))) or 0)
-    if version > len(MIGRATIONS):
+    version = int(connection.scalar(sa.select(sa.func.max(versions.c.version))) or 0)
+    if version > len(migrations):
         raise LedgerError(
-            f"The ledger {name} has version {version}, and this release knows only {len(MIGRATIONS)}. "
+            f"The ledger {name} has version {version}, and this release knows only {len(migrations)}. "
             "Upgrade humanwork-sandbox here."
         )
     return version
 
 
-def migrate(connection: sa.Connection, name: str) -> None:
+def migrate(connection: sa.Connection, name: str, of_additions: bool = False) -> None:
     """Brings the tables up to date in the caller's transaction, so that a crash leaves the old version whole."""
-    dialect = connection.dialect.name
+    dialect, (versions, migrations) = connection.dialect.name, _versions(of_additions)
     connection.exec_driver_sql(_LOCKS[dialect])
-    current = version_of(connection, name)
-    _VERSIONS.create(connection, checkfirst=True)
-    for version, statements in enumerate(MIGRATIONS[current:], current + 1):
+    current = version_of(connection, name, of_additions)
+    versions.create(connection, checkfirst=True)
+    for version, statements in enumerate(migrations[current:], current + 1):
         for statement in statements:
             connection.exec_driver_sql(statement.format_map(_TYPES[dialect]))
-        connection.execute(_VERSIONS.insert().values(version=version))
+        connection.execute(versions.insert().values(version=version))

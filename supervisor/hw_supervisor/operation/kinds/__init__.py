@@ -16,6 +16,7 @@ from hw_supervisor.operation.kinds.browser_action import BrowserActionKind
 from hw_supervisor.operation.kinds.exec_argv import ExecArgvKind
 from hw_supervisor.operation.kinds.folder import archives, files, programs
 from hw_supervisor.operation.kinds.run_close import RunCloseKind
+from hw_supervisor.operation.kinds.session import FolderSessionKind, SessionKind
 
 KINDS: dict[str, type[Kind[Any]]] = {
     "artifact_download": ArtifactDownloadKind,
@@ -26,6 +27,7 @@ KINDS: dict[str, type[Kind[Any]]] = {
     "browser_action": BrowserActionKind,
     "exec_argv": ExecArgvKind,
     "run_close": RunCloseKind,
+    "session": SessionKind,
 }
 
 FOLDER_KINDS: dict[str, type[Kind[Any]]] = {
@@ -41,4 +43,5 @@ FOLDER_KINDS: dict[str, type[Kind[Any]]] = {
     "folder_move": files.MoveKind,
     "folder_remove": files.RemoveKind,
     "run_close": RunCloseKind,
+    "session": FolderSessionKind,
 }

@@ -67,6 +67,8 @@ class Kind(ABC, Generic[Args]):
     folder_use: ClassVar[FolderUse] = FolderUse.NONE
     #: True if its stdout is content that the caller then fetches from the download route.
     sends: ClassVar[bool] = False
+    #: True for a session, which gets a runtime and names its programs later, in its calls.
+    takes_calls: ClassVar[bool] = False
     #: Its own advice for what the shell may report: see `ShellReport.ending`.
     wording: ClassVar[Mapping[str, str]] = {}
 
@@ -76,6 +78,9 @@ class Kind(ABC, Generic[Args]):
     def program(self) -> str | None:
         """The program that it launches, which must be on the allowlist. Without one, its sandbox has no runtime."""
         return None
+
+    def runs_programs(self) -> bool:
+        return self.takes_calls or self.program() is not None
 
     def env(self) -> dict[str, str]:
         """The variables that the dispatch sets, which must be in the runtime's `dispatchEnv`."""

@@ -12,8 +12,9 @@ from hw_supervisor.policy.admission import Terms
 from hw_supervisor.policy.endings import Ending
 from hw_supervisor.policy.folder import FolderUse, Found, Size
 from hw_supervisor.policy.shell_call import ShellCall
+from hw_supervisor.sandbox.streams import Capture
 
-_ARCHIVER = shell_call.guest_argv("archive")
+ARCHIVER = shell_call.guest_argv("archive")
 #: Its exit statuses. With each, it has printed one sentence and changed nothing.
 _TOO_MANY = 7
 _REASONS = {
@@ -33,14 +34,18 @@ def _largest_archive(terms: Terms) -> int:
     return most.bytes + most.entries * _ENTRY_BYTES
 
 
-def _objection(remains: Remains) -> Ending | None:
-    if (reason := _REASONS.get(remains.exit_code or 0)) is None:
+def refusal(exit_code: int | None, stderr: Capture, found: Found | None) -> Ending | None:
+    """What the archiver's exit status means, if it is one of its own."""
+    if (reason := _REASONS.get(exit_code or 0)) is None:
         return None
-    said = inert(remains.stderr.last(_SENTENCE_MAX_BYTES).decode(errors="replace").strip())
-    if reason == Reason.FOLDER_FULL and remains.visit:
-        found = remains.visit.found
-        return found.full(found.limits.max_entries + 1 if remains.exit_code == _TOO_MANY else 0).adding(said)
+    said = inert(stderr.last(_SENTENCE_MAX_BYTES).decode(errors="replace").strip()) or "The archiver gave no reason."
+    if reason == Reason.FOLDER_FULL and found:
+        return found.full(found.limits.max_entries + 1 if exit_code == _TOO_MANY else 0).adding(said)
     return Ending(reason, said)
+
+
+def _objection(remains: Remains) -> Ending | None:
+    return refusal(remains.exit_code, remains.stderr, remains.visit.found if remains.visit else None)
 
 
 class ExportKind(Kind[FolderExport]):
@@ -49,10 +54,10 @@ class ExportKind(Kind[FolderExport]):
     sends = True
 
     def program(self) -> str:
-        return _ARCHIVER[0]
+        return ARCHIVER[0]
 
     def call(self, terms: Terms) -> ShellCall:
-        return shell_call.launch(terms, [*_ARCHIVER, "pack", self.args.path or "."], FOLDER_PATH, b"")
+        return shell_call.launch(terms, [*ARCHIVER, "pack", self.args.path or "."], FOLDER_PATH, b"")
 
     def fit(self, call: ShellCall, found: Found) -> ShellCall:
         found.require_hash()
@@ -74,7 +79,7 @@ class ImportKind(Kind[FolderImport]):
     folder_use = FolderUse.STORES
 
     def program(self) -> str:
-        return _ARCHIVER[0]
+        return ARCHIVER[0]
 
     def check(self, terms: Terms) -> None:
         if self.args.size_bytes > (most := _largest_archive(terms)):
@@ -86,7 +91,7 @@ class ImportKind(Kind[FolderImport]):
 
     def call(self, terms: Terms) -> ShellCall:
         action = "replace" if self.args.replace else "merge"
-        return shell_call.launch(terms, [*_ARCHIVER, action, self.args.path or "."], FOLDER_PATH, b"")
+        return shell_call.launch(terms, [*ARCHIVER, action, self.args.path or "."], FOLDER_PATH, b"")
 
     def fit(self, call: ShellCall, found: Found) -> ShellCall:
         """The new files lie beside the old ones until all of the archive has been accepted."""

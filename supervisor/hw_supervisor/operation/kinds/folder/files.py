@@ -16,7 +16,7 @@ from hw_supervisor.policy.folder import FolderUse, Found
 from hw_supervisor.policy.shell_call import ShellCall
 from hw_supervisor.store.index import Stored
 
-_WORDING = {
+WORDING = {
     "artifact_not_found": "The run's folder has no file {subject}. list() shows its files.",
     "artifact_failed XDEV": "{subject} passes through a link that is absolute, or leads out of the run's folder.",
     "artifact_failed ISDIR": "A folder has that name, so {subject} cannot take its place. Remove the folder first.",
@@ -36,7 +36,7 @@ Args = TypeVar(
 
 
 class _OnePath(Kind[Args]):
-    wording: ClassVar[Mapping[str, str]] = _WORDING
+    wording: ClassVar[Mapping[str, str]] = WORDING
 
     def subject(self) -> str:
         return self.args.path
@@ -64,7 +64,7 @@ class DownloadKind(_OnePath[dispatch.ArtifactDownload]):
     model = dispatch.ArtifactDownload
     folder_use = FolderUse.READS
     sends = True
-    wording: ClassVar[Mapping[str, str]] = _WORDING | {
+    wording: ClassVar[Mapping[str, str]] = WORDING | {
         "artifact_too_large": "{subject} is longer than the folder may be. Read a part of it, or remove it."
     }
 
@@ -125,7 +125,7 @@ class UploadKind(ArtifactUploadKind):
     model = dispatch.FolderUpload
     args: dispatch.FolderUpload
     folder_use = FolderUse.STORES
-    wording: ClassVar[Mapping[str, str]] = _WORDING
+    wording: ClassVar[Mapping[str, str]] = WORDING
 
     def check(self, terms: Terms) -> None:
         if terms.folder and self.args.size_bytes > (most := terms.folder.limits.max_bytes):
