@@ -30,7 +30,8 @@ def node(script, *arguments, **environment):
 
 
 def assert_all_end_as_expected(folder):
-    count, done = len(list(folder.glob("*/expected.json"))), node("fixtures.js", folder)
+    count = len(list(folder.glob("*/expected.json"))) - len(list(folder.glob("*/calls.json")))
+    done = node("fixtures.js", folder)
     assert (done.stdout, done.returncode) == (f"{count} of {count} cases ended as expected\n", 0), done.stderr
 
 

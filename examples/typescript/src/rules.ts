@@ -14,7 +14,7 @@ const BACKENDS = {
 const DENIALS = [
   "host_not_ready", "unknown_operation", "handler_missing", "invalid_args", "unknown_runtime", "network_not_allowed",
   "proxy_only_unavailable", "limit_above_ceiling", "allowlist_widened", "executable_not_allowed", "run_store_lost",
-  "specialist_mismatch", "run_store_damaged", "env_not_allowed", "tree_changed",
+  "specialist_mismatch", "run_store_damaged", "env_not_allowed", "tree_changed", "folder_in_session",
 ];
 const BEFORE_LAUNCH = [
   ...DENIALS, "cancelled", "host_disk_full", "internal_error", "interrupted", "landlock_failed", "launch_failed",
@@ -32,6 +32,7 @@ const SILENCE = {
 
 function statusOf(reason: string | null): string {
   if (reason === null) return "ok";
+  if (reason === "session_idle") return "timeout";
   return DENIALS.includes(reason) ? "denied" : ["timeout", "cancelled"].includes(reason) ? reason : "error";
 }
 
@@ -50,6 +51,13 @@ export function rules(result: Json, read: (field: string) => Json, dispatch: Dis
   const needsTree = () => ok && dispatch.persistent === true && !Object.hasOwn(read("payload") ?? {}, "fileCount");
   const each = (code: string, fields: string[], holds: (value: Json, field: string) => boolean) =>
     fields.map((field): Rule => [code, field, (value) => holds(value, field)]);
+
+  function sessionEnd(session: Json): boolean {
+    if (session === null) return !(ok && dispatch.op === "session" && dispatch.schemaVersion > 1);
+    const hashes = [read("session.lastCallHash"), read("session.lastReceiptHash")];
+    const count = read("session.callCount");
+    return launched && (count > 0 ? hashes.every(Boolean) : count === 0 && !hashes.some(Boolean) && !ok);
+  }
 
   function exitCode(code: number | null): boolean {
     if (read("status") === "ok") {
@@ -132,6 +140,8 @@ export function rules(result: Json, read: (field: string) => Json, dispatch: Dis
       (read("treeHashBefore") === read("treeHashAfter")) === (changes?.length === 0) || changes === null],
     ...Object.entries(dispatch.folderLimits ?? {}).map(([name, bound]): Rule =>
       ["limit_looser", `folderLimits.${name}`, (applied) => applied === null || applied <= (bound ?? Infinity)]),
+    ["session_not_allowed", "session", (session) => session === null || policy.allowSessions === true],
+    ["session_inconsistent", "session", sessionEnd],
     ["network_mismatch", "requestedNetwork", (network) => network === (dispatch.network ?? network)],
     ["network_mismatch", "effectiveNetwork", (network) => network === null || network === read("requestedNetwork")],
     ["network_not_allowed", "effectiveNetwork", (name) => name === null || (policy.networks?.includes(name) ?? true)],

@@ -47,6 +47,8 @@ export interface Policy {
   ceilings?: Limits;
   networks?: Network[];
   requireLandlock?: boolean;
+  /** This example verifies a session's result, and none of its calls. */
+  allowSessions?: boolean;
 }
 
 export interface Result {

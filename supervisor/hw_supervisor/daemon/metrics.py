@@ -15,7 +15,7 @@ from hw_supervisor.operation.parts import Parts
 from hw_supervisor.operation.values import Request
 from hw_supervisor.scheduling.scheduler import HostScheduler
 
-_STEPS = ("admit", "queue", "hold", "bind", "open", "run", "attest")
+_STEPS = ("admit", "queue", "hold", "bind", "run", "attest")
 _BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30, 300)
 
 

@@ -54,7 +54,7 @@ class Calls:
         request = self._registry.find_in_flight(call.key)
         if request and isinstance(session := request.control.session, Session):
             return session
-        if request and "open" not in request.control.phases and call.call_number == 1:
+        if request and "calls" not in request.control.holds and call.call_number == 1:
             raise Refusal(429, "This session is not open yet. Nothing ran; send the call again shortly.")
         raise not_open()
 

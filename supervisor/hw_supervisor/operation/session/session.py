@@ -67,7 +67,7 @@ class Session:
         (opened := Spool(self._parts.root.stores)).append(b"{}")
         self._idle_since = time.monotonic()
         self._control.session, self._control.live = self, self._control.live | {"open": opened}
-        self._control.report_progress("open", calls=0)
+        self._control.holds = self._control.holds | {"calls": 0}
         self._control.notify()
         try:
             return self._until_over(streams)

@@ -1,0 +1,92 @@
+"""What a session's calls cost, and what an idle one does."""
+
+import contextlib
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from hw_client.client import Client
+from hw_client.session import Session
+from hw_client.stack import DevelopmentStack
+from hw_probes.bench import others
+from hw_probes.bench.caller import daemons_mib
+from hw_probes.bench.others import BARE
+from hw_probes.bench.timing import Contender, report, take_turns, timed
+from hw_probes.soak.census import descendants
+from hw_spec.limits import MIB
+
+_KERNEL = "a local ipykernel"
+_CALLS, _IDLE, _IDLE_SECONDS = 10_000, 100, 30
+
+
+def _adding(session: Session) -> Contender:
+    def call() -> None:
+        if session.python("1 + 1").results != [{"text/plain": "2"}]:
+            raise RuntimeError("the call did not give 2")
+
+    return timed(call)
+
+
+@contextlib.contextmanager
+def _ipykernel() -> Iterator[Contender]:
+    from jupyter_client.manager import start_new_kernel
+
+    manager, client = start_new_kernel()
+    try:
+        yield timed(lambda: client.execute_interactive("1 + 1", output_hook=lambda _: None))
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def calls() -> None:
+    with contextlib.ExitStack() as held:
+        stack, folder = held.enter_context(DevelopmentStack()), held.enter_context(tempfile.TemporaryDirectory())
+        plain = stack.connect()
+        recording = held.enter_context(Client.for_development(stack.url, stack.token, ledger=Path(folder, "ledger")))
+        runs = {"no ledger": plain.run("bench"), "on a lasting folder": plain.run("bench", persistent=True)}
+        runs["with an SQLite ledger"] = recording.run("bench")
+        ours = {name: _adding(held.enter_context(run.session())) for name, run in runs.items()}
+        contenders = {BARE: others.bare_bwrap(), _KERNEL: held.enter_context(_ipykernel()), **ours}
+        take_turns(20, contenders)
+        ms = {name: statistics.median(times) for name, times in take_turns(400, contenders).items()}
+        for name in (*ours, _KERNEL):
+            figure = f"{ms[name]:.2f} ms, {ms[name] / ms[BARE]:.2f}x bare bwrap's {ms[BARE]:.2f}"
+            report(f"`1 + 1`: {name}", figure, "0.5x" * (name == "no ledger"))
+        before, seconds = daemons_mib(stack), sum(ours["no ledger"]() for _ in range(_CALLS))
+        figure = f"{seconds / _CALLS * 1000:.2f} ms each; daemons {before:.1f} MiB, then {daemons_mib(stack):.1f}"
+        report(f"{_CALLS} calls without a pause", figure, "flat")
+
+
+def _cpu_seconds(stack: DevelopmentStack) -> float:
+    """Of this client, both daemons, and every process below them, ended ones too."""
+    daemons = [process.pid for process in stack.processes.values()]
+    ticks = 0
+    for pid in (*daemons, *descendants(stack.processes["supervisor"].pid)):
+        with contextlib.suppress(OSError):
+            ticks += sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK") + time.process_time()
+
+
+def idle() -> None:
+    """Half of the sessions have a lasting folder. Each has an interpreter, and has written a file."""
+
+    def share_of_a_core() -> float:
+        time.sleep(5)
+        before = _cpu_seconds(stack)
+        time.sleep(_IDLE_SECONDS)
+        return (_cpu_seconds(stack) - before) / _IDLE_SECONDS
+
+    with DevelopmentStack() as stack, contextlib.ExitStack() as held:
+        client = stack.connect()
+        without, memory = share_of_a_core(), daemons_mib(stack)
+        for number in range(_IDLE):
+            run = client.run("bench", persistent=number % 2 == 0)
+            session = held.enter_context(run.session(limits={"memoryMaxBytes": 32 * MIB}))
+            if session.python("open('file', 'w').write('x')").status != "ok":
+                raise RuntimeError("a session of 32 MiB did not run its call")
+        figure = f"{share_of_a_core():.1%} of one core, against {without:.1%} with none"
+        report(f"{_IDLE} idle sessions", f"{figure}; daemons {memory:.0f} MiB, then {daemons_mib(stack):.0f}")
