@@ -13,21 +13,21 @@ from pathlib import Path
 
 import pytest
 
-from hw_client import InputError, Ledger, Policy, gate
+from hw_client import InputError, Ledger, gate
 
 PAGE = (Path(__file__).parents[2] / "docs/client.md").read_text()
+SESSIONS = (Path(__file__).parents[2] / "docs/sessions.md").read_text()
 
 
-def block(language, word):
-    (found,) = (text for text in re.findall(f"```{language}\n(.*?)```", PAGE, re.DOTALL) if word in text)
+def block(language, word, page=PAGE):
+    (found,) = (text for text in re.findall(f"```{language}\n(.*?)```", page, re.DOTALL) if word in text)
     return found
 
 
 @pytest.fixture
 def follow(tmp_path):
     def run(stack, *argv):
-        policy = Policy(policy_version=1, mode="development", trusted_keys=[stack.connect().health().receipt_key])
-        (tmp_path / "policy").write_bytes(policy.to_json())
+        (tmp_path / "policy").write_bytes(stack.connect().policy.to_json())
         environment = {"SANDBOX_WORKER_URL": stack.url, "SANDBOX_WORKER_TOKEN": stack.token, "SANDBOX_POLICY": "policy"}
         environment |= {"SANDBOX_LEDGER": "ledger", "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
         return subprocess.check_output(argv, stdin=subprocess.DEVNULL, cwd=tmp_path, env=environment, text=True)
@@ -72,7 +72,7 @@ def install(name, site):
             install(re.match(r"[\w.-]+", requirement)[0], site)
 
 
-def test_the_agents_loop_from_csv_to_plot(own_stack, open_folder, follow, tmp_path):
+def test_from_csv_to_plot_in_operations_and_in_a_session(own_stack, open_folder, follow, tmp_path):
     if not all(map(importlib.util.find_spec, ("pandas", "matplotlib"))):
         pytest.skip("needs pandas and matplotlib")
     if not os.path.realpath(sys.executable).startswith("/usr/"):
@@ -87,6 +87,18 @@ def test_the_agents_loop_from_csv_to_plot(own_stack, open_folder, follow, tmp_pa
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     with Ledger(tmp_path / "ledger") as ledger:
         assert [row.outcome for row in ledger.rows()] == ["succeeded", "failed", "succeeded", "succeeded", "succeeded"]
+
+    (tmp_path / "plot.png").unlink()
+    printed = follow(stack, sys.executable, "-c", block("python", "sales.csv", SESSIONS))
+    assert printed == "AttributeError\n['text/html', 'text/plain']\nok 6\n"
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif(not shutil.which("chromium-headless-shell"), reason="needs Debian's chromium-headless-shell")
+def test_the_example_that_edits_serves_and_looks_at_a_page(stack, follow, tmp_path):
+    printed = follow(stack, sys.executable, "-c", block("python", "http.server", SESSIONS))
+    assert printed == 'ReferenceError: missing is not defined\n- heading "Fixed" [level=1]\nTrue\n'
+    assert (tmp_path / "page.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_example_of_a_lasting_folder(stack, follow):

@@ -25,6 +25,7 @@ def _answer(action: Action, page: Page, request: Message, is_first: bool) -> byt
         if request["viewport"]:
             page.resize(request["viewport"])
         if is_first:
+            page.disable_cache()  # or a page that has just been edited could show as it was
             action.load_cookies()
         outcomes += map(json.loads, action.lines())
         action.finish()

@@ -75,6 +75,9 @@ class Page:
         browser.send("Emulation.setFocusEmulationEnabled", self._session, enabled=True)
         self.resize(viewport)
 
+    def disable_cache(self) -> None:
+        self._call("Network.setCacheDisabled", cacheDisabled=True)
+
     def resize(self, viewport: Message) -> None:
         self._call("Emulation.setDeviceMetricsOverride", **viewport, deviceScaleFactor=1, mobile=False)
 

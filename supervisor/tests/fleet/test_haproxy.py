@@ -239,3 +239,15 @@ def test_the_wait_for_a_restart_begins_when_the_worker_fails(fleet, workers, eve
         assert hangs_up or connection.getresponse().status == 502
     assert retry() == 503
     eventually(lambda: retry() == 200)
+
+
+def test_a_session_stays_with_its_worker_also_while_that_is_out_of_the_rotation(fleet, workers):
+    balancer = fleet()
+    policy = balancer.client.policy.model_copy(update={"allow_sessions": True})
+    with Client(balancer.url, balancer.token, policy, ledger=None) as client, client.run("acme") as run:
+        with run.session() as s:
+            s.python("x = 21")
+            (home,) = (worker for worker in workers if worker.has(run.run_id))
+            balancer.ask(f"set server workers/{home.name} state drain")
+            assert s.python("x * 2").results == [{"text/plain": "42"}]
+        assert s.result.status == "ok"

@@ -212,3 +212,24 @@ def test_a_failed_step_has_its_own_error_and_the_rest_do_not_run(world, online, 
 
 def test_an_http_error_is_a_status_and_no_failure(online):
     assert values(online.browse(step("goto", url="http://site.test/missing")))[0]["status"] == 404
+
+
+def test_a_sessions_browser_has_its_own_loopback_and_the_proxy_for_the_rest(world):
+    with world.client.run("tests") as run, run.session(network="proxy-only") as s:
+        s.start(["python3", "-m", "http.server", "8000", "--bind", "127.0.0.1"])
+        s.exec(["curl", "--retry", "20", "--retry-delay", "1", "--retry-connrefused", "http://127.0.0.1:8000/"])
+        urls = ("http://localhost:8000/", "http://site.test/login", "http://unlisted.test/")
+        steps = s.browse(*(step("goto", url=url) for url in urls)).payload["steps"]
+        assert ([each["status"] for each in steps], "refused" in steps[2]["error"]) == (["ok", "ok", "error"], True)
+    assert [host.host for host in s.result.egress.allowed] == ["site.test"]
+
+
+def test_an_operation_has_the_steps_for_forms_and_the_console_too(world):
+    page = "<select><option>a<option>b</select><input type=file onchange='console.log(this.files[0].size)'>"
+    (world.folder / "form.html").write_text(page)
+    with world.client.run("tests") as run:
+        run.write("letter", "12345")
+        steps = [step("select", selector="select", value="b"), step("upload", selector="input", paths=["letter"])]
+        result = run.browse(step("goto", url="http://site.test/form.html"), *steps, step("outline"), step("console"))
+    outline, console = (each["value"] for each in result.payload["steps"][3:])
+    assert ('- option "b" [selected]' in outline, "5" in [each["text"] for each in console["console"]]) == (True, True)
