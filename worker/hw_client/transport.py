@@ -9,6 +9,7 @@ import ssl
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
 _CAUSE_SHOWN = 200
+_ONE_WRITE_BYTES = 1 << 16
 _TOO_LONG = "it took too long"
 
 
@@ -104,11 +106,20 @@ class Transport:
                 raise ConnectionFailed(f"this process cannot start the client's thread: {error}") from None
             request = _Request(thread, use)
 
-            async def on_thread(step: Coroutine[Any, Any, T]) -> T:
+            async def outcome(future: Future[T]) -> T:
                 try:
-                    return await self._waiter.result(asyncio.run_coroutine_threadsafe(step, thread.loop))
+                    return await self._waiter.result(future)
                 except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
                     raise _explain(error, is_stale=use.is_reused and not request.is_answered) from None
+
+            def on_thread(step: Coroutine[Any, Any, T]) -> Awaitable[T]:
+                return outcome(asyncio.run_coroutine_threadsafe(step, thread.loop))
+
+            async def receive() -> bytes:
+                if request.whole_body is None:
+                    return await on_thread(head.content.readany())
+                part, request.whole_body = request.whole_body, b""
+                return part
 
             try:
                 thread.loop.call_soon_threadsafe(request.start, method, url, headers, body, seconds)
@@ -118,10 +129,11 @@ class Transport:
                     if not await on_thread(request.write(block)):
                         break
                     offset += len(block)
-                head = await on_thread(request.head())
-                yield Response(head.status, head.headers, lambda: on_thread(head.content.readany()))
+                head = await outcome(request.head)
+                yield Response(head.status, head.headers, receive)
             finally:
-                thread.loop.call_soon_threadsafe(request.close)
+                if request.whole_body is None:
+                    thread.loop.call_soon_threadsafe(request.close)
 
     def close(self) -> None:
         """Closes the idle connections. A later request opens new ones."""
@@ -136,13 +148,17 @@ class _Request:
         self.is_answered = False
         self._thread, self._use = thread, use
         self._blocks: asyncio.Queue[bytes] = asyncio.Queue(maxsize=1)
+        self.head: Future[aiohttp.ClientResponse] = Future()
+        self.head.set_running_or_notify_cancel()
+        #: A small answer comes whole with its head. Taking it at once spares the caller three more turns of this thread.
+        self.whole_body: bytes | None = None
 
     def start(
         self, method: str, url: URL, headers: Mapping[str, str], body: bytes | StreamedBody, seconds: float
     ) -> None:
         async def send() -> aiohttp.ClientResponse:
             CONNECTION_USE.set(self._use)
-            data = self._stream(body.size) if isinstance(body, StreamedBody) else io.BytesIO(body) if body else None
+            data = self._stream(body.size) if isinstance(body, StreamedBody) else _payload(body)
             timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
             response = await self._thread.session.request(
                 method, url, headers=headers, data=data, timeout=timeout, allow_redirects=False
@@ -152,6 +168,20 @@ class _Request:
             return response
 
         self._sending = asyncio.create_task(send())
+        self._sending.add_done_callback(self._pass_on)
+
+    def _pass_on(self, sending: "asyncio.Task[aiohttp.ClientResponse]") -> None:
+        if (
+            error := aiohttp.ClientConnectionError("the client was closed")
+            if sending.cancelled()
+            else sending.exception()
+        ):
+            self.head.set_exception(error)
+            return
+        if (content := sending.result().content).is_eof() and not content.exception():
+            self.whole_body = content.read_nowait()
+            self.close()
+        self.head.set_result(sending.result())
 
     async def write(self, block: bytes) -> bool:
         """Waits until there is room for the next block of the body. Returns False if no more of it is wanted."""
@@ -161,9 +191,6 @@ class _Request:
         finally:
             putting.cancel()
         return not self._sending.done()
-
-    async def head(self) -> aiohttp.ClientResponse:
-        return await self._sending
 
     def close(self) -> None:
         """Hangs up, unless the response is complete and its connection is back in the pool."""
@@ -177,6 +204,11 @@ class _Request:
         while size:
             yield (block := await self._blocks.get())
             size -= len(block)
+
+
+def _payload(body: bytes) -> bytes | io.BytesIO | None:
+    """aiohttp sends bytes in one write with the head, and warns of large ones."""
+    return io.BytesIO(body) if len(body) > _ONE_WRITE_BYTES else body or None
 
 
 def _explain(error: Exception, is_stale: bool) -> ConnectionFailed:

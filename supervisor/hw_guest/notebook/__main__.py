@@ -9,16 +9,19 @@ from .bundles import Shown
 from .cells import Notebook
 
 _CHANNEL = 3
+_LIBC = None
+with contextlib.suppress(ImportError, OSError):  # not every Python has ctypes
+    import ctypes
+
+    _LIBC = ctypes.CDLL(None)
 
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with contextlib.suppress(Exception):  # the code may have closed or replaced it
             stream.flush()  # type: ignore[union-attr]
-    with contextlib.suppress(Exception):  # not every Python has ctypes
-        import ctypes
-
-        ctypes.CDLL(None).fflush(None)
+    if _LIBC:
+        _LIBC.fflush(None)
 
 
 def main() -> None:
