@@ -38,3 +38,11 @@ pub fn never_finish() Report {
     _ = linux.wait4(-1, &status, 0, null); // now the grandchild exists
     return .{};
 }
+
+/// SECONDS: moves to its parent's process group, where a signal to its own no longer finds it, and waits.
+/// `value` is 1 if it has lived to the end of that.
+pub fn leave_group() Report {
+    (Report.of(linux.syscall2(.setpgid, 0, linux.syscall1(.getpgid, @intCast(linux.getppid()))))).print();
+    a.sleepMs(a.number(0, 30) * 1000);
+    return .{ .value = 1 };
+}

@@ -399,6 +399,10 @@ _ONLY_IN_A_SESSION = (
         Expect("OK", range(1), "exit_nonzero"), Expect("OK", range(1, 5)),
     ),
     Contract("endless-answer", "timeout", "the shell ends each call", "never_finish {mark}", OK, OK, "processes-gone"),
+    Contract(
+        "changed-group", "timeout", "the shell ends each call", "leave_group 5",
+        Expect("OK", range(1), "timeout"), Expect("OK", range(1, 2)), limits={"timeoutMs": 2000},
+    ),
 )  # fmt: skip
 _SESSIONS = (*(contract for contract in _ONE_SHOT if contract.id in _SAME_IN_A_SESSION), *_ONLY_IN_A_SESSION)
 
