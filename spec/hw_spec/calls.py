@@ -23,7 +23,7 @@ from hw_spec.dsse import Envelope
 from hw_spec.egress import ProxyEvidence
 from hw_spec.errors import refuse
 from hw_spec.hashing import Digest, canonical_digest, canonical_plain
-from hw_spec.limits import MIB, AppliedLimits, FolderLimits, TimeoutMs
+from hw_spec.limits import MIB, TIB, AppliedLimits, FolderLimits, TimeoutMs
 from hw_spec.names import PATH_MAX_BYTES, Argument, Id, RelativePath
 from hw_spec.reasons import Reason, Status
 from hw_spec.receipt import seal
@@ -86,6 +86,8 @@ class _Content(WireModel):
 
 class WriteCall(_Content):
     path: RelativePath
+    #: Of the whole content. With any other, the file stays as it was.
+    size_bytes: int = Field(ge=0, le=TIB)
     executable: bool | None = None
 
 

@@ -35,7 +35,7 @@ def _check_pool(pool: str) -> str:
 
 
 class SupervisorConfig(ExtendedModel):
-    added_fields: ClassVar[tuple[str, ...]] = ("amendment", "amendment_cosign_file")
+    added_fields: ClassVar[tuple[str, ...]] = ("amendment", "amendment_cosign_file", "session_share_percent")
 
     mode: Mode = "production"
     root: AbsolutePath = "/var/lib/humanwork-sandbox"
@@ -54,6 +54,7 @@ class SupervisorConfig(ExtendedModel):
     max_operations: int = Field(default=320, ge=1, le=2048)
     memory_capacity_bytes: Annotated[int, Field(ge=16 * MIB)] | None = None
     org_share_percent: int = Field(default=80, ge=1, le=100)
+    session_share_percent: int = Field(default=75, ge=1, le=100)
     max_queued: int = Field(default=256, ge=0, le=4096)
     queue_wait_ms: int = Field(default=10_000, ge=0, le=600_000)
     stores_max_bytes: Annotated[int, Field(ge=MIB)] | None = None

@@ -37,6 +37,7 @@ pub fn write(arena: std.mem.Allocator, top: i32, request: protocol.Replace, sour
     defer sys.close(fd);
     const report = try artifacts.receive(fd, source);
     if (report.reason != null) return report;
+    if (request.sizeBytes) |size| if (report.payload.?.sizeBytes != size) return .{ .reason = .artifact_failed, .errno = "MSGSIZE" };
     const place = Place.make(arena, top, request.path) catch return .failure(.artifact_failed);
     install(arena, fd, place, request.executable) catch return .failure(.artifact_failed);
     return report;

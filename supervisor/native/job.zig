@@ -112,14 +112,17 @@ pub const Job = struct {
         return .{ &self.stdin, &self.outputs[0], &self.outputs[1], &self.channel, &self.report };
     }
 
-    /// To the job's whole process group. Once it has been reaped, that number may be another's.
+    /// To the job's process group, and to the job if it has left that. Once it has been reaped, its number may be another's.
     pub fn signal(self: Job, number: u8) void {
-        if (self.pid > 0 and self.status == null) _ = linux.kill(-self.pid, number);
+        if (self.pid == 0 or self.status != null) return;
+        _ = linux.kill(-self.pid, number);
+        // The second test is for a job that moves back and forth.
+        if (linux.syscall1(.getpgid, sys.arg(self.pid)) != self.pid or number == linux.SIG.KILL) _ = linux.kill(self.pid, number);
     }
 
     /// What it has left in its group ends with it.
     pub fn noteEnd(self: *Job, status: u32) void {
-        self.signal(linux.SIG.KILL);
+        _ = linux.kill(-self.pid, linux.SIG.KILL);
         self.status = status;
         self.stdin.close();
         self.readReport();

@@ -26,8 +26,9 @@ pub const Read = struct { path: Text, offset: u64, length: ?u64, maxLength: u64 
 /// The content arrives on stdin.
 pub const Write = struct { path: Text };
 
-/// The same for a file that may exist. Without `executable`, it keeps its mode.
-pub const Replace = struct { path: Text, executable: ?bool };
+/// The same for a file that may exist. Without `executable`, it keeps its mode. With `sizeBytes`, content of
+/// another size is refused: stdin also ends when the writer is killed.
+pub const Replace = struct { path: Text, executable: ?bool, sizeBytes: ?u64 = null };
 
 pub const Move = struct { path: Text, to: Text };
 

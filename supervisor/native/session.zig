@@ -25,6 +25,12 @@ const piece_bytes = 2 << 20;
 const drain_reads = 17;
 /// A driver gets SIGINT at its deadline and once more after this long, and SIGKILL after twice as long.
 const grace_ms = 1000;
+const tidying_ms = 10_000;
+
+/// Frames wait here until the shell is about to sleep, so that a short answer wakes the supervisor once.
+var answers_buffer: [frame_max_bytes]u8 = undefined;
+var answers_file = (std.fs.File{ .handle = answers_fd }).writerStreaming(&answers_buffer);
+const answers = &answers_file.interface;
 
 pub fn serve(session: protocol.Session) !protocol.Report {
     var sigchld = linux.sigemptyset();
@@ -43,6 +49,10 @@ pub fn serve(session: protocol.Session) !protocol.Report {
         if (shell.changes) |*changes| try send('C', changes.since(arena) catch "");
         try send('R', try protocol.render(arena, report));
     }
+    for (&shell.slots) |*slot| if (slot.*) |*job| {
+        try shell.dismiss(job);
+        slot.* = null;
+    };
     exec.endEveryProcess();
     return .{ .exitCode = 0 };
 }
@@ -108,14 +118,16 @@ const Shell = struct {
     changes: ?Changes = null,
 
     fn perform(self: *Shell, arena: std.mem.Allocator, step: protocol.Step, input: []const u8) !protocol.StepReport {
-        var clock = try std.time.Timer.start();
         const slot = &self.slots[step.slot orelse return .{}];
-        if (step.start) |start| {
-            if (slot.*) |*old| old.discard();
+        if (step.start != null) {
+            if (slot.*) |*old| try self.dismiss(old);
             slot.* = null;
+        }
+        var clock = try std.time.Timer.start();
+        if (step.start) |start| {
             slot.* = Job.start(arena, start.request, start.style, self.session) catch return .{ .ended = .failure(.exec_failed) };
         }
-        const job = &(slot.* orelse return error.EmptySlot);
+        const job = &(slot.* orelse return .{ .ended = .{ .reason = .exec_failed, .errno = "SRCH" } });
         var progress = Progress{ .step = step, .job = job, .input = input };
         var report = protocol.StepReport{};
         if (step.follow) {
@@ -154,6 +166,18 @@ const Shell = struct {
         return report;
     }
 
+    /// A transfer that was left unfinished first gets its end-of-file, and time to remove what it has begun.
+    fn dismiss(self: *Shell, job: *Job) !void {
+        defer job.discard();
+        if (job.style != .transfer) return;
+        job.stdin.close();
+        job.outputs[0].close();
+        var clock = try std.time.Timer.start();
+        while (job.status == null and clock.read() < tidying_ms * std.time.ns_per_ms) {
+            if (try self.pump(null, 10)) std.Thread.sleep(10 * std.time.ns_per_ms);
+        }
+    }
+
     /// Waits until something has happened, and deals with it. True if the supervisor has more to say.
     fn pump(self: *Shell, current: ?*Progress, timeout_ms: i32) !bool {
         const each = 4;
@@ -169,6 +193,7 @@ const Shell = struct {
             present[count] = job;
             count += 1;
         };
+        try answers.flush();
         _ = sys.check(linux.poll(&watched, 3 + each * count, timeout_ms)) catch |err| if (sys.errno != .INTR) return err;
 
         for (present[0..count], 0..) |job, index| {
@@ -222,13 +247,11 @@ fn receive(arena: std.mem.Allocator) !?[2][]u8 {
 }
 
 fn send(letter: u8, bytes: []const u8) !void {
-    var frame: [5 + frame_max_bytes]u8 = undefined;
     var pieces = std.mem.window(u8, bytes, frame_max_bytes, frame_max_bytes);
     while (pieces.next()) |piece| {
         if (piece.len == 0) return;
-        frame[0] = letter;
-        std.mem.writeInt(u32, frame[1..5], @intCast(piece.len), .little);
-        @memcpy(frame[5..][0..piece.len], piece);
-        try sys.writeAll(answers_fd, frame[0 .. 5 + piece.len]);
+        try answers.writeByte(letter);
+        try answers.writeInt(u32, @intCast(piece.len), .little);
+        try answers.writeAll(piece);
     }
 }

@@ -18,7 +18,7 @@ from hw_spec.service import CALLS_ROUTE, CANCEL_CALL_ROUTE, EVENT_STREAM
 from hw_spec.verifier import EvidenceRejected
 
 #: Long enough for the supervisor to give up on a call that does not heed an interrupt.
-_CANCEL_SECONDS = 30
+_CANCEL_SECONDS = 40
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,8 @@ class CallSender:
     def __init__(self, dispatcher: Dispatcher, chain: Chain) -> None:
         self._dispatcher = dispatcher
         self._state = _State(chain)
-
-    @property
-    def has_unanswered(self) -> bool:
-        return self._state.unanswered is not None
+        #: An answer that the ledger has not taken yet. No call follows until it has, or the rows would have a gap.
+        self._unrecorded: CallResult | None = None
 
     def require_end(self, result: Result) -> None:
         chain, unanswered = self._state
@@ -56,6 +54,7 @@ class CallSender:
         self, name: str, args: dict[str, Any], timeout_ms: int | None, on_output: OnOutput | None
     ) -> CallResult:
         """An earlier call without an answer is settled first: cancelled, unless it is over."""
+        await self._record_answer()
         if earlier := self._state.unanswered:
             await self._send(earlier, CANCEL_CALL_ROUTE, _CANCEL_SECONDS, None)
         chain, dispatcher = self._state.chain, self._dispatcher
@@ -100,12 +99,20 @@ class CallSender:
             if isinstance(error, WorkerError) and error.problem and error.problem.status in (400, 413):
                 self._state = _State(self._state.chain)  # it was not taken, and cancelling it would be refused too
             raise
-        self._state = _State(chain)
-        if ledger:
-            await dispatcher.waiter.call(ledger.record_call_result, result)
+        self._state, self._unrecorded = _State(chain), result
+        await self._record_answer()
         if on_output:
             await events.show(events.transcript.rest_of(result.stdout_bytes, result.stderr_bytes))
         return result
+
+    async def _record_answer(self) -> None:
+        if self._unrecorded and (ledger := self._dispatcher.ledger()):
+            try:
+                await self._dispatcher.waiter.call(ledger.record_call_result, self._unrecorded)
+            except LedgerError as error:
+                error.call = self._unrecorded
+                raise
+        self._unrecorded = None
 
     def _verify(self, data: bytes, sent: SentCall) -> tuple[Chain, CallResult]:
         return self._state.chain.verify(self._dispatcher.parse_answer(data), sent.request, sent.hash)

@@ -68,3 +68,5 @@ class LedgerError(Exception):
 
     #: The verified result, if the operation ran and only its outcome could not be recorded.
     result: "Result | None" = None
+    #: The same for a session's call. It is recorded before the next call is made.
+    call: "CallResult | None" = None

@@ -11,7 +11,7 @@ from hw_client.dispatcher import OnDispatch
 from hw_client.errors import FileUnconfirmed, TreeUnconfirmed, WorkerError
 from hw_client.errors import OperationFailed as OperationFailed
 from hw_client.exchanges import DownloadExchange, OnOutput, OnProgress, ReadExchange, UploadExchange, exchange_for
-from hw_client.run_core import C, as_result, succeeded
+from hw_client.run_core import C, as_result, call_options, succeeded
 from hw_client.run_folder import FolderOperations
 from hw_client.session import AsyncSession, Session
 from hw_client.settings import Location
@@ -59,7 +59,7 @@ class BaseRun(FolderOperations[C]):
     async def _write(self, /, path: str, content: bytes | str, **fields: Any) -> Result:
         """Puts a file in the run. Text is written as UTF-8."""
         if session := self._folder_session:
-            return await as_result(session._write(path, content, **fields))
+            return await as_result(session._write(path, content, **call_options(fields)))
         if len(data := _bytes(content)) > _INLINE_MAX_BYTES:
             return await self._upload(path, io.BytesIO(data), **fields)
         args = {"path": path, "contentBase64": encode_base64(data)}
@@ -86,7 +86,7 @@ class BaseRun(FolderOperations[C]):
         In a lasting folder it keeps its execute bit.
         """
         if session := self._folder_session:
-            return await as_result(session._upload(path, content, on_progress=on_progress, **fields))
+            return await as_result(session._upload(path, content, on_progress=on_progress, **call_options(fields)))
         asked = LimitOverrides.from_wire(fields.get("limits") or {}, "limits").workspace_output_max_bytes
         manifest = self._dispatcher.manifest
         usual = manifest.limits.workspace_output_max_bytes if manifest else _DEFAULT_OUTPUT_MAX_BYTES
@@ -114,7 +114,9 @@ class BaseRun(FolderOperations[C]):
         """Saves a file of the run, in constant memory. It gets its name only once it has passed `read`'s checks."""
         if session := self._folder_session:
             return await as_result(
-                session._download(path, destination, sha256=sha256, dir_fd=dir_fd, on_progress=on_progress, **fields)
+                session._download(
+                    path, destination, sha256=sha256, dir_fd=dir_fd, on_progress=on_progress, **call_options(fields)
+                )
             )
         with files.replacing(destination, dir_fd) as sink:
             return await self._download_into(path, sink, sha256, on_progress, **fields)

@@ -17,6 +17,7 @@ from hw_client.tree_tracker import TreeTracker
 from hw_client.versions import Prepared
 from hw_spec.calls import CallResult
 from hw_spec.dispatch import Dispatch
+from hw_spec.errors import refuse
 from hw_spec.limits import FolderLimits
 from hw_spec.result import Result
 from hw_spec.tree import EMPTY_TREE
@@ -156,3 +157,12 @@ async def as_result(call: Awaitable[CallResult]) -> Result:
     The method is still declared to return a Result, so that typed programs that open no session need not change.
     """
     return cast(Result, await call)
+
+
+def call_options(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """What a file method's fields mean for the call that takes its place. Only a timeout means anything."""
+    limits = dict(fields.get("limits") or {})
+    timeout_ms = fields.get("timeout_ms", limits.pop("timeoutMs", None))
+    for name in [*(f"limits.{limit}" for limit in limits), *(fields.keys() - {"limits", "timeout_ms"})]:
+        raise refuse(name, "cannot be set while a session holds the folder, since this is then a call; leave it out")
+    return {"timeout_ms": timeout_ms}

@@ -8,7 +8,7 @@ from hw_client import files, folders
 from hw_client.errors import OperationFailed
 from hw_client.exchanges import DownloadExchange, Exchange, OnProgress, UploadExchange
 from hw_client.file_hashes import Expected
-from hw_client.run_core import C, RunCore, as_result, succeeded
+from hw_client.run_core import C, RunCore, as_result, call_options, succeeded
 from hw_client.settings import Location
 from hw_client.tree_tracker import TreeTracker
 from hw_spec.errors import refuse
@@ -20,14 +20,14 @@ class FolderOperations(RunCore[C]):
         """Removes a file, a link, or a folder with all that is in it. "." empties the whole folder."""
         self._require_folder("remove")
         if session := self._folder_session:
-            return await as_result(session._remove(path, **fields))
+            return await as_result(session._remove(path, **call_options(fields)))
         return succeeded(await self._dispatch("folder_remove", {"path": folders.trimmed(path)}, **fields))
 
     async def _move(self, /, path: str, to: str, **fields: Any) -> Result:
         """Gives a file or a folder another name. A file of that name is replaced."""
         self._require_folder("move")
         if session := self._folder_session:
-            return await as_result(session._move(path, to, **fields))
+            return await as_result(session._move(path, to, **call_options(fields)))
         return succeeded(
             await self._dispatch("folder_move", {"path": folders.trimmed(path), "to": folders.trimmed(to)}, **fields)
         )
@@ -38,7 +38,9 @@ class FolderOperations(RunCore[C]):
         """Adds a local folder's content to `path`, with its modes, times and links. "." is the top."""
         self._require_folder("upload_folder")
         if session := self._folder_session:
-            return await as_result(session._upload_folder(path, source, on_progress=on_progress, **fields))
+            return await as_result(
+                session._upload_folder(path, source, on_progress=on_progress, **call_options(fields))
+            )
         with tempfile.TemporaryFile() as archive:
             await self._dispatcher.waiter.call(folders.write_archive, source, archive, self._folder_limits())
             return await self._import(archive, folders.at(path), on_progress, fields)
@@ -49,7 +51,9 @@ class FolderOperations(RunCore[C]):
         """Adds the content of `path` to a local folder, once all of it has been verified. "." is the top."""
         self._require_folder("download_folder")
         if session := self._folder_session:
-            return await as_result(session._download_folder(path, destination, on_progress=on_progress, **fields))
+            return await as_result(
+                session._download_folder(path, destination, on_progress=on_progress, **call_options(fields))
+            )
         with tempfile.TemporaryFile() as archive:
             result = await self._export_into(archive, folders.at(path), on_progress, fields)
             await self._dispatcher.waiter.call(folders.unpack, archive, destination)
@@ -61,7 +65,7 @@ class FolderOperations(RunCore[C]):
         """Saves the whole folder as a tar. The file gets its name only once it has been verified."""
         self._require_folder("export")
         if session := self._folder_session:
-            return await as_result(session._export(destination, on_progress=on_progress, **fields))
+            return await as_result(session._export(destination, on_progress=on_progress, **call_options(fields)))
         with files.replacing(destination) as sink:
             return await self._export_into(sink, {}, on_progress, fields)
 
@@ -71,7 +75,7 @@ class FolderOperations(RunCore[C]):
         """Makes the folder hold what a plain tar holds, and nothing else. One that is refused changes nothing."""
         self._require_folder("restore")
         if session := self._folder_session:
-            return await as_result(session._restore(archive, on_progress=on_progress, **fields))
+            return await as_result(session._restore(archive, on_progress=on_progress, **call_options(fields)))
         return await self._import(archive, {"replace": True}, on_progress, fields)
 
     async def _accept_tree(self) -> str:

@@ -48,6 +48,7 @@ class SessionCore:
         self._run, self._args, self._fields = run, args, fields
         self._dispatcher, self._waiter = run._dispatcher, run._dispatcher.waiter
         self._turns = Turns()
+        self._is_over = False
         self._ended: Future[None] = Future()
         self._outcome: Result | BaseException | None = None
         #: The dispatch that has opened it, and how its sandbox is confined. Both are set once it is open.
@@ -91,6 +92,8 @@ class SessionCore:
             if first.opening:
                 self.opening, run.store_id = first.opening, first.opening.store_id or run.store_id
             run._sessions.add(self)
+            if self._is_over:  # it has ended since that call
+                run._sessions.discard(self)
 
     async def _hold(self, prepared: Prepared, opened: Future[None]) -> None:
         try:
@@ -98,6 +101,7 @@ class SessionCore:
         except Exception as error:
             self._outcome = error
         finally:
+            self._is_over = True
             self._run._sessions.discard(self)
             _settle(self._ended)
             _settle(opened)

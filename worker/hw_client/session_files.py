@@ -122,8 +122,9 @@ class SessionFiles(SessionCore):
         """Sends the content a block a call. Nothing gets its name in the folder before the last block has come."""
         with contextlib.ExitStack() as resources:
             source = await self._waiter.call(files.measure, content, most, resources, "folder.maxBytes")
+            size = {"sizeBytes": source.size} if name == "write" else {}
             async with self._turns.take(self._waiter):
-                return succeeded(await self._feed_in_turn(name, args, source, on_progress, timeout_ms))
+                return succeeded(await self._feed_in_turn(name, args | size, source, on_progress, timeout_ms))
 
     async def _feed_in_turn(
         self,
@@ -146,7 +147,13 @@ class SessionFiles(SessionCore):
         call = await self._call_in_turn(name, args | await next_block(is_first=True), timeout_ms)
         process = {"process": call.call_number}
         while call.running and call.status == "ok" and sent < source.size:
-            call = await self._call_in_turn("input", process | await next_block(is_first=False), timeout_ms)
+            try:
+                block = await next_block(is_first=False)
+            except Exception:
+                with contextlib.suppress(Exception):  # at this early end it gives up, and removes what it has begun
+                    await self._call_in_turn("input", process | {"close": True})
+                raise
+            call = await self._call_in_turn("input", process | block, timeout_ms)
         # If it has stopped reading, it has refused the content, or has found an archive's end.
         if call.running and call.reason in (None, Reason.STDIN_CLOSED):
             return await self._call_in_turn("wait", process, timeout_ms)

@@ -150,7 +150,7 @@ class _Request:
         self._blocks: asyncio.Queue[bytes] = asyncio.Queue(maxsize=1)
         self.head: Future[aiohttp.ClientResponse] = Future()
         self.head.set_running_or_notify_cancel()
-        #: A small answer comes whole with its head. Taking it at once spares the caller three more turns of this thread.
+        #: A small answer comes whole with its head. Taking it at once spares three more turns of this thread.
         self.whole_body: bytes | None = None
 
     def start(

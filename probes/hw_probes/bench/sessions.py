@@ -3,6 +3,7 @@
 import contextlib
 import os
 import statistics
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,7 +20,8 @@ from hw_probes.soak.census import descendants
 from hw_spec.limits import MIB
 
 _KERNEL = "a local ipykernel"
-_CALLS, _IDLE, _IDLE_SECONDS = 10_000, 100, 30
+_CALLS, _IDLE, _IDLE_SECONDS = 10_000, 100, 60
+_ROWS, _ROW = 20, 20
 
 
 def _adding(session: Session) -> Contender:
@@ -34,12 +36,19 @@ def _adding(session: Session) -> Contender:
 def _ipykernel() -> Iterator[Contender]:
     from jupyter_client.manager import start_new_kernel
 
-    manager, client = start_new_kernel()
+    manager, client = start_new_kernel(stderr=subprocess.DEVNULL)
     try:
         yield timed(lambda: client.execute_interactive("1 + 1", output_hook=lambda _: None))
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+def _compare(how: str, times: dict[str, list[float]]) -> None:
+    ms = {name: statistics.median(each) for name, each in times.items()}
+    for name in [name for name in ms if name != BARE]:
+        figure = f"{ms[name]:.2f} ms, {ms[name] / ms[BARE]:.2f}x bare bwrap's {ms[BARE]:.2f}"
+        report(f"`1 + 1`, {how}: {name}", figure, "0.5x" * (name == "no ledger"))
 
 
 def calls() -> None:
@@ -52,10 +61,11 @@ def calls() -> None:
         ours = {name: _adding(held.enter_context(run.session())) for name, run in runs.items()}
         contenders = {BARE: others.bare_bwrap(), _KERNEL: held.enter_context(_ipykernel()), **ours}
         take_turns(20, contenders)
-        ms = {name: statistics.median(times) for name, times in take_turns(400, contenders).items()}
-        for name in (*ours, _KERNEL):
-            figure = f"{ms[name]:.2f} ms, {ms[name] / ms[BARE]:.2f}x bare bwrap's {ms[BARE]:.2f}"
-            report(f"`1 + 1`: {name}", figure, "0.5x" * (name == "no ledger"))
+        _compare("after a pause", take_turns(400, contenders))
+        rows: dict[str, list[float]] = {name: [] for name in contenders}
+        for name, contender in [*contenders.items()] * _ROWS:
+            rows[name] += [contender() * 1000 for _ in range(_ROW)]
+        _compare(f"{_ROW} in a row", rows)
         before, seconds = daemons_mib(stack), sum(ours["no ledger"]() for _ in range(_CALLS))
         figure = f"{seconds / _CALLS * 1000:.2f} ms each; daemons {before:.1f} MiB, then {daemons_mib(stack):.1f}"
         report(f"{_CALLS} calls without a pause", figure, "flat")

@@ -2,16 +2,19 @@
 
 import ast
 import builtins
+import contextlib
 import inspect
 import linecache
 import os
 import sys
+import textwrap
 import traceback
 import warnings
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from .bundles import Shown
+from .figures import PyplotHook
 
 if TYPE_CHECKING:
     import asyncio
@@ -31,9 +34,7 @@ class Notebook:
         sys.argv = [""]
         sys.path.insert(0, "")
         vars(builtins).setdefault("display", self._display)
-        os.environ.setdefault("MPLBACKEND", "Agg")
-        # The figures are shown when the cell ends.
-        warnings.filterwarnings("ignore", "(FigureCanvasAgg is non-interactive|Matplotlib is currently using agg)")
+        sys.meta_path.insert(0, PyplotHook(lambda: self._shown.add_open_figures()))
 
     def _display(self, *values: object) -> None:
         for value in values:
@@ -59,6 +60,10 @@ class Notebook:
     def _run(self, code: str) -> None:
         self._count += 1
         name = f"<cell {self._count}>"
+        if code.lstrip("\r\n").startswith((" ", "\t")):
+            code = textwrap.dedent(code)
+        if self._loop:
+            sys.modules["asyncio"].set_event_loop(self._loop)  # again, since `asyncio.run` unsets it
         linecache.cache[name] = len(code), None, code.splitlines(keepends=True), name
         tree = ast.parse(code, name)
         last = tree.body[-1] if tree.body else None
@@ -76,15 +81,25 @@ class Notebook:
         value = eval(compiled, vars(self._module))
         if not compiled.co_flags & inspect.CO_COROUTINE:
             return value
-        import asyncio  # it takes longer to import than all the rest
-
         # One loop for all cells, so that a connection or a task of an earlier one still works.
-        loop = self._loop = self._loop or asyncio.new_event_loop()
+        loop = self._loop = self._loop or _current_loop()
         task = loop.create_task(value)
         try:
             return loop.run_until_complete(task)
         finally:
             task.cancel()  # or an interrupted cell would go on during a later one
+
+
+def _current_loop() -> "asyncio.AbstractEventLoop":
+    """The one that an earlier cell's futures belong to, if there is one."""
+    import asyncio  # it takes longer to import than all the rest
+
+    with contextlib.suppress(RuntimeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if not (loop := asyncio.get_event_loop()).is_closed():
+            return loop
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    return loop
 
 
 def _compile(tree: ast.Module | ast.Expression, name: str, mode: str) -> Any:
@@ -97,18 +112,16 @@ def _ends_in_semicolon(code: str, last: ast.Expr) -> bool:
 
 
 def _describe(error: BaseException) -> dict[str, str]:
-    try:
+    """An exception's own methods may raise."""
+    name, value, lines = type(error).__name__, "<its str() failed>", ""
+    with contextlib.suppress(Exception):
         value = str(error)
-    except Exception:
-        value = "<its str() failed>"
-    described = traceback.TracebackException(type(error), error, _from_the_cell(error.__traceback__))
-    described.stack[:] = [frame for frame in described.stack if not frame.filename.startswith(_OWN_FOLDER)]
-    lines = "".join(described.format())
-    return {
-        "name": type(error).__name__,
-        "value": value[:_VALUE_MAX_LENGTH],
-        "traceback": lines[-_TRACEBACK_MAX_LENGTH:],
-    }
+    with contextlib.suppress(Exception):
+        described = traceback.TracebackException(type(error), error, _from_the_cell(error.__traceback__))
+        described.stack[:] = [frame for frame in described.stack if not frame.filename.startswith(_OWN_FOLDER)]
+        lines = "".join(described.format())
+    texts = {"name": name, "value": value[:_VALUE_MAX_LENGTH], "traceback": lines[-_TRACEBACK_MAX_LENGTH:]}
+    return {key: text.encode(errors="backslashreplace").decode() for key, text in texts.items()}
 
 
 def _from_the_cell(trace: TracebackType | None) -> TracebackType | None:

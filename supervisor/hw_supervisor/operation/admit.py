@@ -38,6 +38,8 @@ def admit(parts: Parts, scheduler: Scheduler, request: Request, scope: ExitStack
 
         if request.dispatch.persistent or kind.closes_run:
             scope.enter_context(scheduler.turn(request, is_session=kind.takes_calls))
+        if kind.takes_calls:
+            scope.enter_context(scheduler.room_for_session(request, terms.caps.limits.memory_max_bytes))
         scope.enter_context(scheduler.place(request, terms.caps.limits.memory_max_bytes))
         control.report_progress("queue")
         if kind.closes_run and linux.disk_is_full(parts.root.path):

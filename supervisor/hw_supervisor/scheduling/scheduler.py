@@ -12,6 +12,7 @@ from hw_supervisor.runtimes.catalog import Catalog
 from hw_supervisor.scheduling.capacity import Capacity
 from hw_supervisor.scheduling.cleanups import Cleanups
 from hw_supervisor.scheduling.pool import Pool
+from hw_supervisor.scheduling.session_room import SessionRoom
 from hw_supervisor.scheduling.spares import Spares
 from hw_supervisor.scheduling.turns import FolderTurns
 
@@ -23,6 +24,7 @@ class HostScheduler:
         self.pool = Pool(parts, self.cleanups)
         self.spares = Spares(parts, self.cleanups)
         self._turns = FolderTurns()
+        self._session_room = SessionRoom(parts.config, self.capacity.memory_bytes)
 
     def dismiss_waiting(self) -> None:
         self.capacity.dismiss_queue()
@@ -41,6 +43,9 @@ class HostScheduler:
             yield
         finally:
             self.capacity.leave(request.dispatch.org_id, memory_bytes)
+
+    def room_for_session(self, request: Request, memory_bytes: int) -> contextlib.AbstractContextManager[None]:
+        return self._session_room.take(request.dispatch.org_id, memory_bytes)
 
     def take_from_pool(self, catalog: Catalog, profile: Profile, bwrap: Bwrap) -> AtGate | None:
         return self.pool.take(catalog, profile, bwrap)

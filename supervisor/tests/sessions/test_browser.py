@@ -81,7 +81,7 @@ def test_the_page_its_storage_and_its_cookies_stay(show):
 def test_console_messages_and_page_errors_come_once(show):
     call = show("<script>console.warn('low', 3, {a: [1]}); throw new TypeError('bad')</script><img src=none.png>")
     said = [(each["level"], each["text"]) for each in call.payload["console"]]
-    assert (said[0], "404" in said[1][1]) == (("warning", "low 3 {a: Array(1)}"), True)
+    assert (said.count(("warning", "low 3 {a: Array(1)}")), "404" in str(said)) == (1, True)
     assert call.payload["pageErrors"][0]["text"].startswith("TypeError: bad")
     call = show.session.browse(
         step("evaluate", expression="for (let n = 0; n < 500; n++) console.log('x'.repeat(9999))")

@@ -6,7 +6,8 @@ import tarfile
 
 import pytest
 
-from hw_client import CallResult, EvidenceRejected, OperationFailed
+from hw_client import CallResult, EvidenceRejected, InputError, OperationFailed
+from hw_client.waiting import finish
 from hw_spec.hashing import digest
 from hw_spec.limits import MIB
 
@@ -57,15 +58,41 @@ def test_a_file_of_any_size_goes_in_and_comes_back_with_its_execute_bit(folder_r
     assert (tmp_path / "out").read_bytes() == content == folder_run.read("big")
 
 
-def test_an_upload_that_breaks_off_changes_nothing(session):
-    def fail(sent, _):
-        if sent > MIB:
-            raise RuntimeError
+class Interrupted(BaseException):
+    """Unlike an Exception, it leaves the client no time to end the transfer."""
 
+
+@pytest.mark.parametrize("error", [RuntimeError, Interrupted])
+@pytest.mark.parametrize("method", ["upload", "restore"])
+@pytest.mark.parametrize("ending", ["close", "list"])
+def test_a_transfer_that_breaks_off_leaves_nothing(folder_run, error, method, ending):
+    def fail(sent, _):
+        if sent > 2 * MIB:
+            raise error
+
+    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
+        (member := tarfile.TarInfo("f")).size = 4 * MIB
+        tar.addfile(member, io.BytesIO(bytes(member.size)))
+    folder_run.write("f", "old")
+    with folder_run.session() as s:
+        with pytest.raises(error):
+            getattr(s, method)(*["f"] * (method == "upload"), io.BytesIO(archive.getvalue()), on_progress=fail)
+        getattr(s, ending)()
+    assert (s.result.status, s.result.changes) == ("ok", [])
+
+
+def test_content_that_ends_early_is_not_written(session):
+    """That is also what the handler sees when its session is killed."""
     session.write("f", "old")
-    with pytest.raises(RuntimeError):
-        session.upload("f", io.BytesIO(bytes(3 * MIB)), on_progress=fail)
-    assert (session.read("f"), len(session.list())) == (b"old", 1)
+    call = finish(session._call("write", {"path": "f", "sizeBytes": 4, "stdinBase64": "bmV3"}))
+    assert (call.reason, "nothing was written" in call.message, session.read("f")) == ("artifact_failed", True, b"old")
+
+
+def test_a_file_method_takes_a_timeout_and_no_other_field(folder_run):
+    with folder_run.session():
+        assert folder_run.write("f", "", limits={"timeoutMs": 54_321}).timeout_ms == 54_321
+        with pytest.raises(InputError, match="op_id: cannot be set while a session"):
+            folder_run.remove("f", op_id="mine")
 
 
 def test_folders_and_snapshots(folder_run, tmp_path):

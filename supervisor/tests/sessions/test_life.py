@@ -201,3 +201,23 @@ def test_its_life_keeps_within_the_policys_ceiling(stack):
     policy = Policy.from_wire(stack.connect().policy.to_wire() | {"ceilings": {"timeoutMs": 60_000}})
     with Client(stack.url, stack.token, policy).run("acme") as run, run.session() as s:
         assert s.opening.limits.timeout_ms == 60_000
+
+
+@pytest.mark.parametrize("room", [{"maxOperations": 4}, {"memoryCapacityBytes": 4096 * MIB}])
+def test_idle_sessions_leave_room_for_other_orgs_operations(own_stack, room):
+    client = own_stack(orgSharePercent=60, queueWaitMs=0, **room).connect()
+    opened = [client.run(org).session() for org in "aab"]
+    for org in "abc":
+        with pytest.raises(WorkerError, match="as many sessions open as it allows"):
+            client.run(org).session()
+    assert client.run("c").exec(["true"]).status == "ok"
+    opened[0].close()
+    assert client.run("c").session().close().status == "ok"
+
+
+def test_one_orgs_sessions_leave_room_for_anothers(own_stack):
+    client = own_stack(maxOperations=8, sessionSharePercent=50, orgSharePercent=50).connect()
+    with client.run("a").session(), client.run("a").session():
+        with pytest.raises(WorkerError, match="as many sessions open as it allows"):
+            client.run("a").session()
+        assert client.run("b").session().close().status == "ok"

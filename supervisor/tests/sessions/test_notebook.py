@@ -131,4 +131,23 @@ def test_a_table_comes_as_html_and_a_figure_as_one_png(cell):
     for code in ("import matplotlib.pyplot as plt; frame.plot(); plt.show()", "frame.plot().figure"):
         (figure,) = cell(code)["results"]
         assert base64.b64decode(figure["image/png"]).startswith(b"\x89PNG")
+    assert len(cell("for n in range(3): plt.plot([0, n]); plt.show(); plt.close()")["results"]) == 3
+    assert len(cell("figure = plt.figure(); figure.show()")["results"]) == 1
     assert (cell.texts("1"), "Warning" in cell.output.read_text()) == (["1"], False)
+
+
+def test_a_future_of_one_cell_can_be_awaited_in_the_next(cell):
+    cell("import asyncio; first = asyncio.ensure_future(asyncio.sleep(0, 1))")
+    assert cell.texts("await first") == ["1"]
+    cell("asyncio.run(asyncio.sleep(0))")
+    cell("second = asyncio.ensure_future(asyncio.sleep(0, 2))")
+    assert cell.texts("await second") == ["2"]
+
+
+def test_an_exception_that_cannot_be_described_keeps_the_state(cell):
+    error = cell("class Odd(Exception): __getattr__ = lambda self, name: {}[name]\nraise Odd('\\udc80')")["error"]
+    assert (error["name"], error["value"], cell.texts("Odd.__name__")) == ("Odd", "\\udc80", ["'Odd'"])
+
+
+def test_a_cell_may_be_indented_as_a_whole(cell):
+    assert cell.texts("\n    x = 1\n    x + 1\n") == ["2"]

@@ -74,6 +74,8 @@ def test_wait_leaves_it_running_and_a_signal_ends_it(session, mark, processes_wi
     sleeper = session.start(["sleep", mark])
     call = sleeper.wait(timeout_ms=50)
     assert (call.status, call.running, len(processes_with(mark))) == ("timeout", True, 1)
+    denied = sleeper.wait(timeout_ms=900_001)
+    assert (denied.status, denied.running) == ("denied", True)
     with pytest.raises(CallFailed, match="timeout") as failure:
         sleeper.write(b"x" * 200 * KIB, timeout_ms=50)
     assert 0 < failure.value.result.stdin_bytes < 200 * KIB

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hw_client import Client
+from hw_client import Client, LedgerError
 
 
 @pytest.fixture
@@ -59,3 +59,15 @@ def test_verify_finds_a_call_that_is_missing_or_altered(audit, sql, statement):
 
 def test_a_ledger_without_sessions_has_no_calls(ledger):
     assert list(ledger.calls()) == []
+
+
+@pytest.mark.parametrize("location", ["sqlite"], indirect=True)
+def test_an_answer_that_the_ledger_refused_is_recorded_before_the_next_call(stack, ledger, sql):
+    with Client.for_development(stack.url, stack.token, ledger=ledger).run("acme").session() as s:
+        sql("CREATE TRIGGER stuck BEFORE UPDATE ON sandbox_ledger_calls BEGIN SELECT RAISE(FAIL, 'no'); END")
+        for code in ("1", "2"):
+            with pytest.raises(LedgerError) as failure:
+                s.python(code)
+            assert failure.value.call.results == [{"text/plain": "1"}]
+        sql("DROP TRIGGER stuck")
+    assert [row.outcome for row in ledger.calls()] == ["succeeded"] * 3

@@ -23,8 +23,8 @@ from hw_supervisor.sandbox.report import ShellReport, StepReport
 from hw_supervisor.sandbox.streams import Capture, Keeping
 
 _POLL_SECONDS = 0.1
-#: How long the shell may take beyond a call's timeout, or after an interrupt. A driver gets two seconds of that.
-_SILENCE_SECONDS = 15
+#: How long the shell may take beyond a call's timeout, or after an interrupt. Ending a job can take 12 seconds of that.
+_SILENCE_SECONDS = 20
 _DRIVERS = {
     PYTHON: ("interpreter", "variables", Reason.PYTHON_ERROR, "The code raised an exception. See error."),
     BROWSER: ("browser", "page and cookies", Reason.BROWSER_STEP_FAILED, "A step failed. See the steps in payload."),

@@ -56,6 +56,9 @@ class Jobs:
         """As far as any call has seen."""
         return job is not None and job.slot not in self._ended_slots
 
+    def is_process_running(self, call_number: int) -> bool:
+        return self.is_running(self._jobs.get(call_number))
+
     def driver(self, slot: int) -> Job | None:
         return next((job for job in self._jobs.values() if job.slot == slot and self.is_running(job)), None)
 

@@ -181,7 +181,10 @@ class Session:
         try:
             step = self._admit(call, timeout_ms)
         except Ending as denial:
-            return Outcome(as_ending(denial, key), timeout_ms, Answer.empty(parts, held, Step(), call.control))
+            is_running = self._scene.jobs.is_process_running(request.args.get("process", 0))
+            return Outcome(
+                as_ending(denial, key), timeout_ms, Answer.empty(parts, held, Step(), call.control), is_running
+            )
 
         answer = Answer.empty(parts, held, step, call.control)
         try:
@@ -190,7 +193,8 @@ class Session:
             return self._ended(self._why_silent(), timeout_ms, answer)
         if passed := ending_of(self._watch.check_after_call, key):
             self._control.stop(passed)
-            return self._ended(passed, timeout_ms, answer)
+        if order := self._control.stop_order:  # which may also be for a limit that a poll has just found passed
+            return self._ended(order, timeout_ms, answer)
 
         self._scene.jobs.note(request.call_number, step, has_ended=answer.report.ended is not None)
         try:

@@ -33,6 +33,11 @@ _NOTEBOOK = [
 _ADAPTER = shell_call.guest_argv("browser", "session")
 #: The rest of an answer is for its error, or its console messages.
 _VALUES_MAX_BYTES = calls.ANSWER_MAX_BYTES - 1024 * KIB
+_WORDING = files.WORDING | {
+    "artifact_not_found": "The session's folder has no file {subject}. list() shows its files. If the run has no "
+    "lasting folder, its earlier files are in /workspace/input, where only programs read them.",
+    "artifact_failed MSGSIZE": "The content of {subject} did not have args.sizeBytes, so nothing was written.",
+}
 
 
 @dataclass(frozen=True)
@@ -74,9 +79,9 @@ def _browse(scene: Scene, args: BrowserAction) -> Step:
 
 
 def _run(job: Job, stdin: bytes = b"", has_more: bool = False) -> Step:
-    if has_more:
-        return Step(job, starts=True, stdin=stdin, until="fed", at_timeout="kill")
-    return Step(job, starts=True, stdin=stdin, close_stdin=True, follow=True, until="ended", at_timeout="kill")
+    """An interrupt lets the archiver remove what it has unpacked."""
+    step = Step(job, starts=True, stdin=stdin, at_timeout="interrupt" if job.style == "transfer" else "kill")
+    return replace(step, until="fed") if has_more else replace(step, close_stdin=True, follow=True, until="ended")
 
 
 def _exec(scene: Scene, args: calls.ProgramCall) -> Step:
@@ -95,7 +100,7 @@ def _input(scene: Scene, args: calls.InputCall) -> Step:
 
 
 def _handler(name: str, path: str, **fields: object) -> Job:
-    return Job(TRANSFER, "transfer", ShellCall(name, {"path": path, **fields}), path or ".", files.WORDING)
+    return Job(TRANSFER, "transfer", ShellCall(name, {"path": path, **fields}), path or ".", _WORDING)
 
 
 def _read(_: Scene, args: ArtifactDownload) -> Step:
@@ -103,7 +108,7 @@ def _read(_: Scene, args: ArtifactDownload) -> Step:
 
 
 def _write(_: Scene, args: calls.WriteCall) -> Step:
-    job = _handler("folder_write", args.path, executable=args.executable)
+    job = _handler("folder_write", args.path, executable=args.executable, sizeBytes=args.size_bytes)
     return _run(job, base64.b64decode(args.stdin_base64), args.more)
 
 

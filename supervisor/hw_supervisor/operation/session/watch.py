@@ -6,7 +6,7 @@ from hw_supervisor.operation.caps import check_caps
 from hw_supervisor.operation.parts import Parts
 from hw_supervisor.operation.values import Held
 
-_BUSY_SECONDS, _QUIET_SECONDS = 0.2, 1.0
+_BUSY_SECONDS, _QUIET_SECONDS = 0.2, 2.0
 #: A call or a run keeps the polls frequent for this long.
 _SETTLE_SECONDS = 2
 #: However quiet it seems, it is checked this often.

@@ -16,7 +16,7 @@ from hw_supervisor.policy.folder import FolderUse, Found
 from hw_supervisor.policy.shell_call import ShellCall
 from hw_supervisor.store.index import Stored
 
-WORDING = {
+WORDING: dict[str, str] = {
     "artifact_not_found": "The run's folder has no file {subject}. list() shows its files.",
     "artifact_failed XDEV": "{subject} passes through a link that is absolute, or leads out of the run's folder.",
     "artifact_failed ISDIR": "A folder has that name, so {subject} cannot take its place. Remove the folder first.",
