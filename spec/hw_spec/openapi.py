@@ -74,6 +74,9 @@ def document(ref: Callable[[type[WireModel]], Json], schema_files: list[str]) ->
     answered = "The call's answer with its receipt, whatever its `status`. Verify it before you use it."
     health = _operation("health", "Whether operations are taken", "They are.", _json(ref(Health)))
     health["responses"]["503"] = {"description": "They are not.", "content": _json(ref(Health))}
+    socket = _operation("callSocket", "A WebSocket for a session's small calls", "", {}, (400, 401))
+    del socket["responses"]["200"]
+    socket["responses"]["101"] = {"description": "Each binary message is a call, and gets its answer or a problem."}
     text = {"text/plain": {"schema": {"type": "string"}}}
     name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string", "enum": schema_files}}
     schema = _operation("schema", "One model's JSON Schema", "The schema.", anything, (404,)) | {"parameters": [name]}
@@ -94,6 +97,7 @@ def document(ref: Callable[[type[WireModel]], Json], schema_files: list[str]) ->
         service.CANCEL_CALL_ROUTE: _post(
             "cancelCall", "Interrupt this call, or keep it from running, unless it is over", call, answered, answer
         ),
+        service.CALL_SOCKET_ROUTE: {"get": socket | {"parameters": [_RUN], "security": [{"token": []}]}},
         service.HEALTH_ROUTE: {"get": health},
         service.METRICS_ROUTE: {"get": _operation("metrics", "Prometheus metrics", "The metrics.", text, (503,))},
         service.OPENAPI_ROUTE: {"get": _operation("openapi", "This document", "The document.", anything)},

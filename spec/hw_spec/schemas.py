@@ -118,6 +118,11 @@ def _definitions() -> dict[str, JsonSchemaValue]:
         {"title": call, "properties": {"call": {"const": call}, "args": _ref(model)}}
         for call, model in CALL_ARGS.items()
     ]
+    found["CallRequest"] |= {
+        "if": {"properties": {"call": {"const": "open"}}},
+        "then": {"properties": {"callNumber": {"const": 1}}},
+        "else": {"properties": {"callNumber": {"minimum": 2}}},
+    }
     found["BrowserAction"]["properties"]["steps"]["items"] = {"oneOf": [_ref(step) for step in STEPS.values()]}
     for kind, step in STEPS.items():
         found[step.__name__]["properties"]["type"] = {"const": kind}

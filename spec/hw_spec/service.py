@@ -17,6 +17,9 @@ UPLOAD_ROUTE = "/v1/sandbox/ops/upload"
 DOWNLOAD_ROUTE = "/v1/sandbox/ops/download"
 CALLS_ROUTE = "/v1/sandbox/calls"
 CANCEL_CALL_ROUTE = "/v1/sandbox/calls/cancel"
+#: A WebSocket that carries small calls and their answers, which spares each an HTTP request.
+CALL_SOCKET_ROUTE = "/v1/sandbox/calls/socket"
+CALL_SOCKET_MAX_BYTES = 256 * 1024
 HEALTH_ROUTE = "/health"
 METRICS_ROUTE = "/metrics"
 OPENAPI_ROUTE = "/openapi.json"

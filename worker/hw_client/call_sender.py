@@ -43,8 +43,12 @@ class CallSender:
     def __init__(self, dispatcher: Dispatcher, chain: Chain) -> None:
         self._dispatcher = dispatcher
         self._state = _State(chain)
+        self._socket = dispatcher.sender.call_socket(chain.dispatch)
         #: An answer that the ledger has not taken yet. No call follows until it has, or the rows would have a gap.
         self._unrecorded: CallResult | None = None
+
+    def close(self) -> None:
+        self._socket.close()
 
     def require_end(self, result: Result) -> None:
         chain, unanswered = self._state
@@ -83,10 +87,9 @@ class CallSender:
 
     async def _send(self, sent: SentCall, route: str, seconds: float, on_output: OnOutput | None) -> CallResult:
         dispatcher, ledger = self._dispatcher, self._dispatcher.ledger()
-        events = EventReader(on_output or (lambda _: None), None, dispatcher.answer_max_bytes)
-        call = Call(route, seconds, sent.request, sent.body, {"Accept": EVENT_STREAM} if on_output else {})
+        events = EventReader(on_output, None, dispatcher.answer_max_bytes) if on_output else None
         try:
-            data = await dispatcher.sender.call(call, events.read, dispatcher.retry_seconds)
+            data = await self._fetch(sent, route, seconds, events)
             # Checking a large answer would hold up the async client's event loop.
             is_large = len(data) > MIB
             chain, result = (
@@ -101,9 +104,18 @@ class CallSender:
             raise
         self._state, self._unrecorded = _State(chain), result
         await self._record_answer()
-        if on_output:
+        if events:
             await events.show(events.transcript.rest_of(result.stdout_bytes, result.stderr_bytes))
         return result
+
+    async def _fetch(self, sent: SentCall, route: str, seconds: float, events: EventReader | None) -> bytes:
+        """Returns the answer's bytes, not yet verified."""
+        if route == CALLS_ROUTE and not events and (data := await self._socket.ask(sent.body, seconds)) is not None:
+            return data
+        dispatcher = self._dispatcher
+        call = Call(route, seconds, sent.request, sent.body, {"Accept": EVENT_STREAM} if events else {})
+        read = events.read if events else lambda response: response.read(dispatcher.answer_max_bytes)
+        return await dispatcher.sender.call(call, read, dispatcher.retry_seconds)
 
     async def _record_answer(self) -> None:
         if self._unrecorded and (ledger := self._dispatcher.ledger()):

@@ -36,6 +36,10 @@ class ConnectionUse:
     failure: BaseException | None = None
     #: The response's body, once the head has come.
     body: aiohttp.StreamReader | None = None
+    #: If set, how many more bytes the worker may send before it loses the connection.
+    bytes_left: int | None = None
+    #: False to refuse a second connection, since aiohttp cannot be told to follow no redirect for a WebSocket.
+    may_reconnect: bool = True
 
     def fail_unfinished_body(self) -> None:
         """aiohttp closes a connection whose body is badly framed, but leaves the body's reader waiting."""
@@ -70,8 +74,10 @@ class _Connector(aiohttp.TCPConnector):
     """Reports each request's connection in `CONNECTION_USE`, and guards the connection while it is idle."""
 
     async def connect(self, *arguments: Any, **keywords: Any) -> Connection:
+        if (use := CONNECTION_USE.get()).is_connected and not use.may_reconnect:
+            raise aiohttp.ClientConnectionError("it asked for a second connection")
         connection = await super().connect(*arguments, **keywords)
-        use, transport, protocol = CONNECTION_USE.get(), connection.transport, connection.protocol
+        transport, protocol = connection.transport, connection.protocol
         use.is_connected = True
         if transport is not None and protocol is not None:
             use.transport, use.is_reused = transport, isinstance(transport.get_protocol(), _IdleGuard)
@@ -95,6 +101,11 @@ class _InUse(asyncio.Protocol):
         self._protocol, self._use = protocol, use
 
     def data_received(self, data: bytes) -> None:
+        if (use := self._use).bytes_left is not None:
+            use.bytes_left -= len(data)
+            if use.bytes_left < 0 and use.transport:
+                use.transport.abort()
+                return
         self._protocol.data_received(data)
 
     def eof_received(self) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from hw_client import retry
+from hw_client.call_socket import CallSocket
 from hw_client.connector import ConnectionUse
 from hw_client.errors import WorkerError
 from hw_client.settings import Location
@@ -107,6 +108,9 @@ class Sender:
             _log.info("sending %s again in %.2f s, after %s", call.ids and call.ids.key, pause, cause)
             await self._waiter.sleep(pause)
 
+    def call_socket(self, ids: OperationIds) -> CallSocket:
+        return self._transport.call_socket(self._credentials(ids))
+
     def close(self) -> None:
         self._transport.close()
 
@@ -124,15 +128,17 @@ class Sender:
         finally:
             attempts.sent += use.is_connected
 
+    def _credentials(self, ids: OperationIds) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self._token}", RUN_HEADER: f"{ids.org_id}/{ids.run_id}"}
+
     def _headers(self, call: Call) -> dict[str, str]:
         if not call.ids:
             return dict(call.headers)
         body = call.body
         return {
-            "Authorization": f"Bearer {self._token}",
+            **self._credentials(call.ids),
             "Content-Type": "application/json" if isinstance(body, bytes) else "application/octet-stream",
             "Content-Length": str(len(body) if isinstance(body, bytes) else body.size),
-            RUN_HEADER: f"{call.ids.org_id}/{call.ids.run_id}",
             **call.headers,
         }
 

@@ -102,6 +102,7 @@ class SessionCore:
             self._outcome = error
         finally:
             self._is_over = True
+            self._calls.close()
             self._run._sessions.discard(self)
             _settle(self._ended)
             _settle(opened)

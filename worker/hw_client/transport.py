@@ -18,12 +18,14 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
+from hw_client.call_socket import CallSocket
 from hw_client.connector import CONNECTION_USE, ConnectionUse
 from hw_client.errors import WorkerError
 from hw_client.http_thread import HttpThread, HttpThreadOwner
 from hw_client.settings import Location
 from hw_client.waiting import Waiter
 from hw_spec.errors import refuse
+from hw_spec.service import CALL_SOCKET_ROUTE
 
 T = TypeVar("T")
 
@@ -98,7 +100,7 @@ class Transport:
             raise ConnectionFailed(_TOO_LONG)
         if sys.is_finalizing():
             raise ConnectionFailed("Python is shutting down; close runs before that", is_permanent=True)
-        url = self._base.with_path(self._base.raw_path.rstrip("/") + route, encoded=True)
+        url = self._url(route)
         with contextlib.ExitStack() as stack:
             try:
                 thread = stack.enter_context(self._threads.use())
@@ -134,6 +136,13 @@ class Transport:
             finally:
                 if request.whole_body is None:
                     thread.loop.call_soon_threadsafe(request.close)
+
+    def call_socket(self, headers: Mapping[str, str]) -> CallSocket:
+        """It is opened when it is first used."""
+        return CallSocket(self._threads, self._url(CALL_SOCKET_ROUTE), headers, self._waiter)
+
+    def _url(self, route: str) -> URL:
+        return self._base.with_path(self._base.raw_path.rstrip("/") + route, encoded=True)
 
     def close(self) -> None:
         """Closes the idle connections. A later request opens new ones."""

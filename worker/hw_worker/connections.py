@@ -22,7 +22,7 @@ class Connection(asyncio.Protocol):
         self._inner = inner
         self._connections = connections
         self._config = connections.config
-        self._is_idle = False
+        self._is_idle = self._must_be_silent = False
         #: None while a handler has it, and keeps its own time.
         self.deadline: float | None = time.monotonic() + self._config.request_seconds
 
@@ -36,6 +36,9 @@ class Connection(asyncio.Protocol):
         self._inner.connection_lost(error)
 
     def data_received(self, data: bytes) -> None:
+        if self._must_be_silent:
+            self.transport.abort()
+            return
         if self._is_idle:
             self._is_idle, self.deadline = False, time.monotonic() + self._config.request_seconds
         self._inner.data_received(data)
@@ -49,12 +52,13 @@ class Connection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._inner.resume_writing()
 
-    def begin_request(self) -> None:
-        """A handler takes over, and keeps its own deadlines."""
-        self._is_idle, self.deadline = False, None
+    def begin_request(self, is_whole: bool = False) -> None:
+        """A handler takes over, and keeps its own deadlines. If `is_whole`, a caller who sends more is cut off."""
+        self._is_idle, self._must_be_silent, self.deadline = False, is_whole, None
 
     def end_request(self) -> None:
         """The caller now has `idleSeconds` to read the rest of the answer and to begin its next request."""
+        self._must_be_silent = False
         self._is_idle, self.deadline = True, time.monotonic() + self._config.idle_seconds
 
 

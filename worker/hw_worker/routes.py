@@ -3,7 +3,8 @@
 import asyncio
 import base64
 import contextlib
-from collections.abc import Awaitable, Callable
+import functools
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ from hw_spec.dispatch import REQUEST_MAX_VALUES, Dispatch, FolderImport, Operati
 from hw_spec.errors import InputError, refuse
 from hw_spec.service import DISPATCH_HEADER, EVENT_STREAM, KNOWN_ONLY, RUN_HEADER, Health, Problem, Verb
 from hw_spec.wire import check_value_count, load_json
+from hw_worker import call_socket
 from hw_worker.auth_log import AuthFailureLog
 from hw_worker.connections import Connection
 from hw_worker.relay import Relay, read_pieces, send_continue
@@ -76,7 +78,7 @@ class Routes:
         connection.begin_request()
         headers = {}
         try:
-            return await self._route(request)
+            return await self._route(request, connection)
         except InputError as error:
             problem = Problem.of_input(error)
         except SupervisorUnavailable as error:
@@ -92,22 +94,44 @@ class Routes:
         response.headers.update(headers)
         return response
 
-    def _route(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+    def _route(self, request: web.BaseRequest, connection: Connection) -> Awaitable[web.StreamResponse]:
         path, method = request.path, request.method
         if method == "POST" and (handler := self._authenticated.get(path)):
-            if not self.tokens.accept(request.headers.get("Authorization", "")):
-                self.auth_failures.record(request.remote, path)
-                raise Rejection(401, "Authorization: send 'Bearer' and this worker's token.")
+            self._require_token(request)
             if request.headers.get("Content-Encoding", "identity") != "identity":
                 raise refuse("Content-Encoding", "is not supported; send the body uncompressed")
             self.in_flight[id(request)] = None
             return handler(request)
+        if path == service.CALL_SOCKET_ROUTE:
+            if method != "GET":
+                raise Rejection(405, "This route is a WebSocket.", Allow="GET")
+            self._require_token(request)
+            most, counting = self._config.request_max_bytes, functools.partial(self._call_in_flight, request)
+            return call_socket.serve(request, connection, self._operations, most, counting)
         if method in ("GET", "HEAD") and (handler := self._public.get(path)):
             return handler(request)
         served = f"This worker serves POST {', '.join(self._authenticated)}; and GET {', '.join(self._public)}."
         if allowed := "POST" if path in self._authenticated else "GET, HEAD" if path in self._public else None:
             raise Rejection(405, served, Allow=allowed)
         raise Rejection(404, served)
+
+    def _has_token(self, request: web.BaseRequest) -> bool:
+        if not (is_accepted := self.tokens.accept(request.headers.get("Authorization", ""))):
+            self.auth_failures.record(request.remote, request.path)
+        return is_accepted
+
+    def _require_token(self, request: web.BaseRequest) -> None:
+        if not self._has_token(request):
+            raise Rejection(401, "Authorization: send 'Bearer' and this worker's token.")
+
+    @contextlib.contextmanager
+    def _call_in_flight(self, request: web.BaseRequest) -> Iterator[bool]:
+        """A socket's token is checked again for each call, since it may have been withdrawn."""
+        self.in_flight[id(request)] = None
+        try:
+            yield self._has_token(request)
+        finally:
+            del self.in_flight[id(request)]
 
     async def _read_body(self, request: web.BaseRequest) -> bytes:
         most, seconds, content = self._config.request_max_bytes, self._config.request_seconds, request.content

@@ -27,7 +27,7 @@ def http_threads():
 
 
 def thread_of(client):
-    return client._dispatcher._sender._transport._threads._current
+    return client._dispatcher.sender._transport._threads._current
 
 
 def raw(first, again=b"", times=0, pause=0.0):

@@ -8,12 +8,16 @@ import urllib.request
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
+from hw_client.call_socket import CallSocket
 from hw_client.stack import DevelopmentStack
 from hw_spec import schemas
 from hw_spec.dispatch import encode_base64
 from hw_spec.hashing import digest
 from hw_spec.policy import Policy
 from hw_spec.service import (
+    CALL_SOCKET_ROUTE,
+    CALLS_ROUTE,
+    CANCEL_CALL_ROUTE,
     DISPATCH_HEADER,
     DOWNLOAD_ROUTE,
     EVENT_STREAM,
@@ -31,7 +35,9 @@ pytestmark = pytest.mark.xdist_group("openapi")
 DOCUMENT = json.loads((schemas.FOLDER / "openapi.json").read_text())
 ROUTES = [(path, method) for path, methods in DOCUMENT["paths"].items() for method in methods]
 #: The fields with a rule that JSON Schema cannot state. Anything else that the schema allows must be taken.
-BEYOND_THE_SCHEMA = {"args.argv", "limits.cpuMax"}
+BEYOND_THE_SCHEMA = {"args.argv", "limits.cpuMax", "Upgrade"}
+#: Nothing generated names a file to download or an open session, or opens a WebSocket. Other tests do.
+WITHOUT_SUCCESS = {DOWNLOAD_ROUTE: 409, CALLS_ROUTE: 409, CANCEL_CALL_ROUTE: 409, CALL_SOCKET_ROUTE: 400}
 
 
 @pytest.fixture(scope="module")
@@ -109,8 +115,7 @@ def test_every_answer_is_one_that_the_document_describes(offline, path, method, 
             assert verify(response.json(), case.body, policy).reason != "internal_error"
 
     ask()
-    # No generated dispatch has a file to download; the next test has one.
-    assert (400 if mode == "negative" else 409 if path == DOWNLOAD_ROUTE else 200) in answered
+    assert (400 if mode == "negative" else WITHOUT_SUCCESS.get(path, 200)) in answered
 
 
 def test_a_download_and_live_output_are_as_described(offline):
@@ -124,3 +129,15 @@ def test_a_download_and_live_output_are_as_described(offline):
     post(OPS_ROUTE, download := dispatch("artifact_download", path="file"))
     assert post(DOWNLOAD_ROUTE, download).content == b"42"
     assert "event: result" in post(OPS_ROUTE, dispatch("exec_argv", argv=["echo"]), Accept=EVENT_STREAM).text
+
+
+def test_the_answer_to_a_call_is_as_described(offline, monkeypatch):
+    api, stack = pytest.importorskip("schemathesis").openapi.from_dict(DOCUMENT), offline[0]
+    sent, ask = [], CallSocket.ask
+    monkeypatch.setattr(CallSocket, "ask", lambda self, call, seconds: sent.append(call) or ask(self, call, seconds))
+    with stack.connect().run("described").session() as session:
+        receipt = session.python("6 * 7").receipt.to_wire()
+        for path in (CALLS_ROUTE, CANCEL_CALL_ROUTE):
+            case = api[path]["post"].Case(body=json.loads(sent[-1]))
+            answer = case.call_and_validate(stack.url, headers={"Authorization": f"Bearer {stack.token}"})
+            assert answer.json()["receipt"] == receipt

@@ -45,14 +45,13 @@ def next_call(session, code=COUNT, **changes):
 
 def tamper(session, monkeypatch, change):
     """The next call goes through `change`, which is given a function that sends it."""
-    sender = session._dispatcher.sender
-    original = sender.call
+    original = session._calls._fetch
 
     async def call(*arguments):
-        monkeypatch.setattr(sender, "call", original)
+        monkeypatch.setattr(session._calls, "_fetch", original)
         return await change(lambda: original(*arguments))
 
-    monkeypatch.setattr(sender, "call", call)
+    monkeypatch.setattr(session._calls, "_fetch", call)
 
 
 async def lose_the_answer(send):

@@ -250,4 +250,6 @@ def test_a_session_stays_with_its_worker_also_while_that_is_out_of_the_rotation(
             (home,) = (worker for worker in workers if worker.has(run.run_id))
             balancer.ask(f"set server workers/{home.name} state drain")
             assert s.python("x * 2").results == [{"text/plain": "42"}]
+            assert s._calls._socket._is_usable  # its WebSocket has reached that worker too
+            assert s.python("x", on_output=print).status == "ok"  # this one is posted
         assert s.result.status == "ok"
