@@ -105,3 +105,8 @@ def test_the_example_of_a_lasting_folder(stack, follow):
     page = (Path(__file__).parents[2] / "docs/folders.md").read_text()
     (source,) = (text for text in re.findall("```python\n(.*?)```", page, re.DOTALL) if "persistent" in text)
     assert follow(stack, sys.executable, "-c", source) == "added project/hello\nhello\n\nTrue\n"
+
+
+def test_the_readmes_session(stack, follow):
+    page = (Path(__file__).parents[2] / "README.md").read_text()
+    assert follow(stack, sys.executable, "-c", block("python", "run.session()", page)) == "[{'text/plain': '42'}]\n"
