@@ -46,6 +46,9 @@ SAME_FOR_EVERY_USER = (
     *("supervisor/tests/faults", "supervisor/tests/test_large_runs.py", "supervisor/tests/test_streamed.py"),
     *("supervisor/tests/test_advice.py", "supervisor/tests/folders/test_programs.py", "worker/tests/test_openapi.py"),
     *("supervisor/tests/folders/test_turns_and_crashes.py", "worker/tests/test_folder_client.py"),
+    *("supervisor/tests/sessions/test_notebook.py", "supervisor/tests/sessions/test_python.py"),
+    *("supervisor/tests/sessions/test_browser.py", "worker/tests/test_session_client.py"),
+    "worker/tests/test_call_socket.py",
 )
 #: What this run of nox has done. Files in reports/out may be an earlier run's.
 _done: set[str] = set()

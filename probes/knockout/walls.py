@@ -67,6 +67,7 @@ def _landlock(scratch: Path) -> None:
         ("sandbox-init", "capability-shell"),
         ("landlock.zig", "abi() sys.Error!usize {", "abi() sys.Error!usize { if (true) return 0;"),
     )
+    _patch(linux, "landlock_abi", lambda: 0)  # or the client would reject each session's opening
     _edit_arguments()
 
 

@@ -135,7 +135,7 @@ def test_a_filter_picks_by_threat_or_by_probe(command):
 
 def test_an_escape_is_exit_1(command):
     done = command("hw-battery", "run", "--target", "wide-open", "--only", "setns")
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, b"1 escaped")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, b"2 escaped")
 
 
 def test_a_run_in_which_every_probe_was_skipped_is_no_pass(command):
@@ -153,7 +153,7 @@ def test_a_deployed_worker_needs_only_its_two_variables_and_this_releases_advers
     stack = own_stack(manifestOverlay=str(overlay.install(open_folder / "overlay")))
     stack.connect()
     worker = {"SANDBOX_WORKER_URL": stack.url, "SANDBOX_WORKER_TOKEN": stack.token}
-    assert command("hw-battery", "run", "--only", "setns", env=worker).stdout.endswith(b"1 contained\n")
+    assert command("hw-battery", "run", "--only", "setns", env=worker).stdout.endswith(b"2 contained\n")
     with (open_folder / "overlay/bin/adversary").open("ab") as file:
         file.write(b"another release")
     done = command("hw-battery", "run", "--only", "setns", env=worker)

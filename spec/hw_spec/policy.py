@@ -1,5 +1,6 @@
 """What an API demands of a result before it believes it."""
 
+import re
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
 
@@ -16,6 +17,8 @@ from hw_spec.wire import ExtendedModel, Version1, WireModel, read_file
 
 _Pinned = Annotated[list[Digest], Field(min_length=1)] | None
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+#: A released build refuses a file that has `allowSessions`, and takes this spelling of it for a comment.
+_HIDDEN_FROM_VERSION_1 = re.compile(rb"^#v2 (?=allowSessions = )", re.MULTILINE)
 
 
 class Pins(WireModel):
@@ -55,6 +58,7 @@ class Policy(ExtendedModel):
     @classmethod
     def load(cls, path: Path) -> Self:
         """Reads JSON if the name or an opening brace says so, and else TOML."""
-        data = read_file(path)
-        is_json = path.suffix == ".json" or data.removeprefix(_BYTE_ORDER_MARK).lstrip().startswith(b"{")
-        return cls.from_json(data, str(path)) if is_json else cls.from_toml(data, str(path))
+        data = read_file(path).removeprefix(_BYTE_ORDER_MARK)
+        if path.suffix == ".json" or data.lstrip().startswith(b"{"):
+            return cls.from_json(data, str(path))
+        return cls.from_toml(_HIDDEN_FROM_VERSION_1.sub(b"", data), str(path))

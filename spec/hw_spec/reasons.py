@@ -84,10 +84,10 @@ class Reason(StrEnum):
     SESSION_IDLE = "session_idle", "timeout", "timeout"
 
     # Only in the receipt of a session's call.
-    PYTHON_ERROR = "python_error", "error", "exit_nonzero"
-    STATE_LOST = "state_lost", "error", "sandbox_died"
+    PYTHON_ERROR = "python_error", "error", "exec_failed"
+    STATE_LOST = "state_lost", "error", "exec_failed"
     STDIN_CLOSED = "stdin_closed", "error", "exec_failed"
-    SESSION_ENDED = "session_ended", "error", "sandbox_died"
+    SESSION_ENDED = "session_ended", "error", "exec_failed"
 
 
 #: Each reason that version 1 lacks, with the one that a version 1 result gives instead.

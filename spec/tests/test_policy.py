@@ -34,6 +34,23 @@ def test_a_policy_reads_the_same_from_any_editor(load, text, mark, line_end):
     assert load(mark + text.replace("\n", line_end)) == expected
 
 
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["plain", "bom"])
+@pytest.mark.parametrize(
+    ("line", "is_allowed"),
+    [
+        ("allowSessions = true", True),
+        ("#v2 allowSessions = true", True),
+        ("#v2 allowSessions = false", False),
+        ("# allowSessions = true", False),
+        ("#allowSessions = true", False),
+        ("# #v2 allowSessions = true", False),
+        ("#v2 has sessions", False),
+    ],
+)
+def test_only_one_comment_allows_sessions(load, mark, line, is_allowed):
+    assert load(f"{mark}{line}\r\npolicyVersion = 1\r\n").allow_sessions is is_allowed
+
+
 def test_the_default_is_production_under_the_shipped_adr(load):
     policy = load("policyVersion = 1")
     assert (policy.mode, policy.adr_hash, policy.trusted_keys) == ("production", shipped_adr_hash(), [])

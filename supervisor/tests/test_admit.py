@@ -61,7 +61,8 @@ def test_denials(fields, reason, advice):
 )
 def test_every_shipped_operation_has_a_handler(mode, models, kinds):
     operations = LoadedManifest.parse(manifests.shipped(mode), "").manifest.operations
-    assert {entry.handler for entry in operations.values()} == models.keys()
+    opted_into = {"session"} if mode == "production" else set()
+    assert {entry.handler for entry in operations.values()} == models.keys() - opted_into
     assert {name: row.model for name, row in kinds.items()} == models
 
 

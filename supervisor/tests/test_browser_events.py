@@ -38,5 +38,5 @@ class LateDownload(Browser):
     "step", [{"type": "goto", "url": "http://site.test/file"}, {"type": "press", "key": "Enter", "selector": None}]
 )
 def test_a_step_that_turns_into_a_download_lasts_until_that_has_begun(step, tmp_path):
-    Page(browser := LateDownload(), {}, tmp_path).perform(step | {"timeoutMs": 1000})
+    Page(browser := LateDownload(), {}, tmp_path, tmp_path).perform(step | {"timeoutMs": 1000})
     assert browser.unsaid == []

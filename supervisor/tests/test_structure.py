@@ -31,15 +31,15 @@ def test_no_assert_stands_in_for_a_type():
 
 
 @pytest.mark.parametrize(
-    ("call", "home"),
+    ("call", "homes"),
     [
-        ("Released", "operation/release.py"),
-        ("Cleanup", "operation/release.py"),
-        ("parts.key.sign_to_wire", "operation/result.py"),
+        ("Released", {"operation/release.py"}),
+        ("Cleanup", {"operation/release.py"}),
+        ("parts.key.sign_to_wire", {"operation/result.py", "operation/session/receipt.py"}),
     ],
 )
-def test_only_one_module_may_make_it(call, home):
-    assert files_with(lambda node: isinstance(node, ast.Call) and ast.unparse(node.func) == call) == {home}
+def test_only_these_modules_may_make_it(call, homes):
+    assert files_with(lambda node: isinstance(node, ast.Call) and ast.unparse(node.func) == call) == homes
 
 
 def test_the_values_between_the_steps_are_frozen():
@@ -55,10 +55,10 @@ def test_the_values_between_the_steps_are_frozen():
     assert all(step.__dataclass_params__.frozen for step in steps)
 
 
-def test_only_the_table_of_operations_knows_their_arguments():
+def test_only_the_tables_of_operations_and_of_calls_know_their_arguments():
     models = {model.__name__ for model in HANDLER_ARGS.values()}
     knowing = files_with(lambda node: isinstance(node, ast.alias) and node.name in models)
-    assert knowing == {f"operation/kinds/{name}.py" for name in KINDS}
+    assert knowing == {f"operation/kinds/{name}.py" for name in KINDS} | {"operation/session/table.py"}
 
 
 def test_the_map_names_every_folder_and_counts_the_privileged_lines():

@@ -27,7 +27,7 @@ app = App(
 
 _UNREADABLE, _FAILURE = 2, 125
 _DRAIN_SECONDS = 10
-_POLICY = 'policyVersion = 1\nmode = "development"\ntrustedKeys = ["{}"]\nallowSessions = true\n'
+_POLICY = 'policyVersion = 1\nmode = "development"\ntrustedKeys = ["{}"]\n#v2 allowSessions = true\n'
 
 
 def _settings(manifest: Path | None, **numbers: int | None) -> dict[str, str | int]:

@@ -102,7 +102,6 @@ class BaseRun(FolderOperations[C]):
 
     async def _download(
         self,
-        /,
         path: str,
         destination: Location,
         *,
@@ -166,7 +165,8 @@ class Run(BaseRun[BaseSyncClient]):
     write = blocking(BaseRun._write)
     read = blocking(BaseRun._read)
     upload = blocking(BaseRun._upload)
-    download = blocking(BaseRun._download)
+    # Its `self` was released as a named parameter, which mypy cannot carry through beside `**fields`.
+    download = blocking(BaseRun._download)  # type: ignore[arg-type]
     list = blocking(BaseRun._list)
     close = blocking(BaseRun._close)
     dispatch = blocking(BaseRun._dispatch)

@@ -153,6 +153,7 @@ def test_up_prints_a_policy_reloads_on_sighup_and_drains_on_sigterm(command, ope
             done = command("hw-sandbox", "run", "--", "echo", "hi", env=environment)
             run = Client.from_environment(environment, retry_seconds=0).run("o")
             assert run.exec(["dd", "--version"]).status == "denied"
+            assert run.session().close().status == "ok"
             manifest.write_text(manifest.read_text().replace('"true",', '"true", "dd",'))
             process.send_signal(signal.SIGHUP)
             eventually(lambda: run.exec(["dd", "--version"]).status == "ok")

@@ -70,6 +70,8 @@ def make_consistent(case):
         case.headers.update(upload_header(case.body))
     elif isinstance(case.body, dict):
         case.body = json.loads(json.dumps(case.body), parse_float=lambda text: int(float(text)))
+        if case.body.get("op") == "session":  # nobody will close it
+            case.body["args"]["idleMs"] = 100
 
 
 def test_the_worker_serves_each_file_as_it_is(offline):

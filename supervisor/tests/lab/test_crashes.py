@@ -92,7 +92,9 @@ def wait_for_the_launcher(slot):
     os.close(fd)
 
 
-@pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.parametrize(
+    "share", [pytest.param(n, marks=[pytest.mark.by_name("every_step")] * (n % 2)) for n in range(SHARES)]
+)
 def test_sigkill_at_every_step(rig, share, record_property, monkeypatch):
     # Copying /etc and the proxy, and searching the binds, at each of the restarts would only cost minutes.
     text = rig.prepare().manifest.read_text()
