@@ -50,7 +50,8 @@ def offline(tmp_path_factory):
     manifest.write_text(text)
     with DevelopmentStack(settings={"manifest": str(manifest)}) as stack:
         key = stack.connect().health().receipt_key
-        yield stack, Policy(policy_version=1, mode="development", trusted_keys=[key], networks=["off"])
+        demands = {"mode": "development", "trusted_keys": [key], "networks": ["off"], "allow_sessions": True}
+        yield stack, Policy(policy_version=1, **demands)
 
 
 def dispatch(op, **args):
