@@ -35,7 +35,7 @@ pytestmark = pytest.mark.xdist_group("openapi")
 DOCUMENT = json.loads((schemas.FOLDER / "openapi.json").read_text())
 ROUTES = [(path, method) for path, methods in DOCUMENT["paths"].items() for method in methods]
 #: The fields with a rule that JSON Schema cannot state. Anything else that the schema allows must be taken.
-BEYOND_THE_SCHEMA = {"args.argv", "limits.cpuMax", "Upgrade"}
+BEYOND_THE_SCHEMA = {"args.argv", "args.cwd", "limits.cpuMax", "Upgrade"}
 #: Nothing generated names a file to download or an open session, or opens a WebSocket. Other tests do.
 WITHOUT_SUCCESS = {DOWNLOAD_ROUTE: 409, CALLS_ROUTE: 409, CANCEL_CALL_ROUTE: 409, CALL_SOCKET_ROUTE: 400}
 
@@ -45,7 +45,8 @@ def offline(tmp_path_factory):
     """A stack whose manifest has no network and no browser, whatever a generated dispatch asks for."""
     text = manifests.shipped("development").decode().replace('"off", "proxy-only"', '"off"')
     text = re.sub(r"\[operations.browser_action\].*?\n\n", "", text, flags=re.DOTALL)
-    assert '"proxy-only"' not in text
+    text, count = re.subn(r"maxIdleMs = \S+", "maxIdleMs = 100", text)  # nobody closes a generated session
+    assert ('"proxy-only"' in text, count) == (False, 1)
     manifest = tmp_path_factory.mktemp("openapi") / "manifest.toml"
     manifest.write_text(text)
     with DevelopmentStack(settings={"manifest": str(manifest)}) as stack:
@@ -71,8 +72,6 @@ def make_consistent(case):
         case.headers.update(upload_header(case.body))
     elif isinstance(case.body, dict):
         case.body = json.loads(json.dumps(case.body), parse_float=lambda text: int(float(text)))
-        if case.body.get("op") == "session":  # nobody will close it
-            case.body["args"]["idleMs"] = 100
 
 
 def test_the_worker_serves_each_file_as_it_is(offline):
@@ -134,8 +133,8 @@ def test_a_download_and_live_output_are_as_described(offline):
     assert "event: result" in post(OPS_ROUTE, dispatch("exec_argv", argv=["echo"]), Accept=EVENT_STREAM).text
 
 
-def test_the_answer_to_a_call_is_as_described(offline, monkeypatch):
-    api, stack = pytest.importorskip("schemathesis").openapi.from_dict(DOCUMENT), offline[0]
+def test_the_answer_to_a_call_is_as_described(stack, monkeypatch):
+    api = pytest.importorskip("schemathesis").openapi.from_dict(DOCUMENT)
     sent, ask = [], CallSocket.ask
     monkeypatch.setattr(CallSocket, "ask", lambda self, call, seconds: sent.append(call) or ask(self, call, seconds))
     with stack.connect().run("described").session() as session:
