@@ -44,14 +44,14 @@ def verify(result: Path, *, dispatch: Path, policy: Path | None = None, calls: P
     answer = load_json(read_file(result, settings.DEFAULTS["answer_max_bytes"]), str(result))
     sent = load_json(read_file(dispatch, _DISPATCH_MAX_BYTES), str(dispatch))
     demands = Policy.load(policy) if policy else Policy(policy_version=1)
-    made = calls and load_json(read_file(calls, settings.DEFAULTS["answer_max_bytes"]), str(calls))
-    if calls and not isinstance(made, list):
-        raise refuse("", "should be a list, with an object of `call` and `result` for each call", str(calls))
-    if (
-        found := session_violations(answer, sent, made, demands)
-        if isinstance(made, list)
-        else violations(answer, sent, demands)
-    ):
+    if calls:
+        made = load_json(read_file(calls, settings.DEFAULTS["answer_max_bytes"]), str(calls))
+        if not isinstance(made, list):
+            raise refuse("", "should be a list, with an object of `call` and `result` for each call", str(calls))
+        found = session_violations(answer, sent, made, demands)
+    else:
+        found = violations(answer, sent, demands)
+    if found:
         _print(f"rejected: treat {result} as unsandboxed")
         for violation in found:
             _print(f"  {violation}" + (f" (in {dispatch})" if violation.code == "dispatch_invalid" else ""))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import IO, Any, Self
 
 from hw_client import files, retry
+from hw_client.arguments import as_bytes, program_args
 from hw_client.base_client import BaseAsyncClient, BaseSyncClient
 from hw_client.dispatcher import OnDispatch
 from hw_client.errors import FileUnconfirmed, TreeUnconfirmed, WorkerError
@@ -48,9 +49,8 @@ class BaseRun(FolderOperations[C]):
         `env` takes the names in the runtime's `dispatchEnv`. `on_output` gets the output as it comes, before it is
         verified. `on_dispatch` gets the dispatch before it is sent, and again if the client changes its version.
         """
-        args = {"argv": argv if isinstance(argv, str) else list(argv), "stdinBase64": encode_base64(_bytes(stdin))}
-        given = {name: value for name, value in (("cwd", cwd), ("env", dict(env or {}))) if value}
-        return await self._operate("exec_argv", args | given, fields, exchange_for(on_output), on_dispatch)
+        args = program_args(argv, stdin, cwd, env)
+        return await self._operate("exec_argv", args, fields, exchange_for(on_output), on_dispatch)
 
     async def _browse(self, /, *steps: dict[str, Any], keep_cookies: bool = False, **fields: Any) -> Result:
         """Drives the browser, and returns the result whatever its status. `payload["steps"]` has each outcome."""
@@ -60,7 +60,7 @@ class BaseRun(FolderOperations[C]):
         """Puts a file in the run. Text is written as UTF-8."""
         if session := self._folder_session:
             return await as_result(session._write(path, content, **call_options(fields)))
-        if len(data := _bytes(content)) > _INLINE_MAX_BYTES:
+        if len(data := as_bytes(content)) > _INLINE_MAX_BYTES:
             return await self._upload(path, io.BytesIO(data), **fields)
         args = {"path": path, "contentBase64": encode_base64(data)}
         return succeeded(await self._dispatch("artifact_write", args, **fields))
@@ -242,10 +242,6 @@ def _outlasted_retries(error: BaseException) -> bool:
     if not isinstance(error, WorkerError) or isinstance(error, FileUnconfirmed | TreeUnconfirmed):
         return False
     return error.problem is None or error.problem.status in retry.STATUSES
-
-
-def _bytes(content: bytes | str) -> bytes:
-    return content.encode() if isinstance(content, str) else content
 
 
 def _payload(result: Result) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self
 
 from hw_client import gate
+from hw_client.arguments import as_bytes, program_args
 from hw_client.exchanges import OnOutput
 from hw_client.session_core import succeeded
 from hw_client.session_files import SessionFiles
@@ -68,7 +69,7 @@ class BaseProcess:
         self, /, data: bytes | str = b"", *, close: bool = False, timeout_ms: int | None = None
     ) -> CallResult:
         """Writes to its stdin, and with `close` then closes that. Raises CallFailed unless it has taken all."""
-        args = self._id | {"stdinBase64": encode_base64(_bytes(data)), "close": close}
+        args = self._id | {"stdinBase64": encode_base64(as_bytes(data)), "close": close}
         return succeeded(await self._session._call("input", args, timeout_ms))
 
     async def _signal(self, /, signal: int = signals.SIGTERM) -> CallResult:
@@ -166,10 +167,6 @@ class AsyncSession(BaseSession):
 
 
 def _program(argv: Sequence[str], stdin: bytes | str, cwd: str | None, env: Mapping[str, str] | None) -> dict[str, Any]:
-    args = {"argv": argv if isinstance(argv, str) else list(argv), "stdinBase64": encode_base64(_bytes(stdin))}
+    args = program_args(argv, stdin, cwd, env)
     gate.refuse_command_lines({"args": args})
-    return args | {name: value for name, value in (("cwd", cwd), ("env", dict(env or {}))) if value}
-
-
-def _bytes(content: bytes | str) -> bytes:
-    return content.encode() if isinstance(content, str) else content
+    return args

@@ -7,6 +7,7 @@ import tempfile
 from typing import IO, Any
 
 from hw_client import files, folders
+from hw_client.arguments import as_bytes
 from hw_client.errors import WorkerError
 from hw_client.exchanges import OnProgress
 from hw_client.session_core import SessionCore, succeeded
@@ -23,8 +24,7 @@ class SessionFiles(SessionCore):
 
     async def _write(self, /, path: str, content: bytes | str, *, timeout_ms: int | None = None) -> CallResult:
         """Puts a file in the session's folder. Text is written as UTF-8."""
-        data = content.encode() if isinstance(content, str) else content
-        return await self._upload(path, io.BytesIO(data), timeout_ms=timeout_ms)
+        return await self._upload(path, io.BytesIO(as_bytes(content)), timeout_ms=timeout_ms)
 
     async def _upload(
         self,
