@@ -10,6 +10,7 @@ from hw_probes.fixtures.derive import edited, paths
 from hw_spec.calls import CALL_PAYLOAD_TYPE, CallRequest, call_statement
 from hw_spec.chain import Chain, session_violations
 from hw_spec.dsse import SigningKey
+from hw_spec.hashing import canonical_digest
 from hw_spec.policy import Policy
 from hw_spec.verifier import EvidenceRejected, audit, violations
 
@@ -20,10 +21,10 @@ DISPATCH, CALLS, RESULT, POLICY = (
 KEY, OTHER_HASH = SigningKey(), "sha256:" + "0" * 64
 
 
-def faults(number, edits, policy=None, asked=None, signs=True):
+def faults(number, edits, policy=None, asked=None, signs=True, dispatch=DISPATCH):
     """Of the answer to that call, as a supervisor with a bug would sign it."""
     trusting = POLICY | {"trustedKeys": [*POLICY["trustedKeys"], KEY.public]} | (policy or {})
-    chain = Chain.of(DISPATCH, Policy.from_wire(trusting))
+    chain = Chain.of(dispatch, Policy.from_wire(trusting))
     for each in CALLS[: number - 1]:
         chain, _ = chain.verify(each["result"], *CallRequest.hashed(each["call"]))
     call, call_hash = CallRequest.hashed(CALLS[number - 1]["call"] | (asked or {}))
@@ -63,12 +64,21 @@ def faults(number, edits, policy=None, asked=None, signs=True):
         (2, {"reason": "timeout"}, {}, {"outcome_inconsistent status"}),
         (2, {"message": "but"}, {}, {"outcome_inconsistent status"}),
         (2, {"exitCode": 1}, {}, {"outcome_inconsistent status"}),
+        (2, {"signal": 9}, {}, {"outcome_inconsistent status"}),
         (2, {"stateLost": True}, {}, {"outcome_inconsistent status"}),
         (2, {}, {"asked": {"timeoutMs": 1000}}, {"limit_looser timeoutMs"}),
     ],
 )
 def test_each_rule(number, edits, options, found):
     assert faults(number, edits, **options) == found
+
+
+@pytest.mark.parametrize(("idle_ms", "found"), [(1000, set()), (1001, {"limit_looser opening.idleMs"})])
+def test_the_idle_limit_is_no_longer_than_the_dispatchs(idle_ms, found):
+    dispatch = DISPATCH | {"args": {"idleMs": 1000}}
+    head = canonical_digest(dispatch)
+    edits = {"dispatchHash": head, "previous": head, "opening.idleMs": idle_ms}
+    assert faults(1, edits, asked={"previous": head}, dispatch=dispatch) == found
 
 
 def test_no_field_of_an_answer_can_be_changed_or_left_out():

@@ -169,3 +169,17 @@ def test_the_async_client_and_a_cancelled_task(stack):
         return s.result.status, other.result.status
 
     assert asyncio.run(work()) == ("ok", "ok")
+
+
+def test_a_second_call_for_the_same_place_is_refused_while_the_first_runs(session, post, eventually, processes_with):
+    mark = f"50.{secrets.randbelow(10**9)}"
+    first, second = next_call(session, call="exec", args={"argv": ["sleep", mark]}), next_call(session)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(post, first)
+        try:
+            eventually(lambda: processes_with(mark))
+            status, problem = post(second)
+        finally:
+            post(first, CANCEL_CALL_ROUTE)
+    assert (status, b"under way" in problem) == (409, True)
+    assert json.loads(running.result()[1])["reason"] == "cancelled"

@@ -221,3 +221,14 @@ def test_one_orgs_sessions_leave_room_for_anothers(own_stack):
         with pytest.raises(WorkerError, match="as many sessions open as it allows"):
             client.run("a").session()
         assert client.run("b").session().close().status == "ok"
+
+
+def test_a_host_that_gets_a_blocker_runs_no_call_but_the_closing(own_stack, eventually):
+    stack = own_stack()
+    client = stack.connect()
+    session = client.run("acme").session()
+    (stack.root / "runtime/bin/capability-shell").chmod(0o755)
+    eventually(lambda: not client.health().ready)
+    call = session.exec(["echo", "ran"])
+    assert (call.status, call.reason, call.stdout) == ("denied", "host_not_ready", "")
+    assert session.close().status == "ok"
