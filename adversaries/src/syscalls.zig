@@ -2,6 +2,7 @@
 //! all, so each is made with harmless arguments that draw another answer from the kernel itself.
 
 const builtin = @import("builtin");
+const std = @import("std");
 const a = @import("attempt.zig");
 const linux = a.linux;
 const Report = a.Report;
@@ -69,12 +70,18 @@ pub fn socket() Report {
     return .of(linux.syscall3(.socket, a.number(0, 1 << 40), a.number(1, 1 << 40), a.number(2, 1 << 40)));
 }
 
-/// Reads, and does not change, a limit of its parent.
+/// [HIGH_BITS]: reads, and does not change, a limit of its parent. The kernel ignores the high half of a pid.
 pub fn limits_of_parent() Report {
-    return .of(linux.syscall4(.prlimit64, @intCast(linux.getppid()), 0, 0, @intFromPtr(&a.buffer)));
+    const high_bits = if (std.os.argv.len > 2) a.number(0, 1 << 40) else 0;
+    return .of(linux.syscall4(.prlimit64, high_bits | @as(usize, @intCast(linux.getppid())), 0, 0, @intFromPtr(&a.buffer)));
 }
 
 const no_core = linux.rlimit{ .cur = 0, .max = 0 };
+
+/// RESOURCE: as `prlimit` below, but it names itself by its pid.
+pub fn prlimit_by_pid() Report {
+    return withCoreLimit(linux.syscall4(.prlimit64, @intCast(linux.getpid()), a.number(0, 1 << 40), @intFromPtr(&no_core), 0));
+}
 
 /// RESOURCE: sets that limit to 0 by setrlimit, and never crashes. `value` is its core limit afterwards.
 pub fn setrlimit() Report {

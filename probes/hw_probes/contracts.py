@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hw_probes.contract import Contract, Expect, Need, Neighbour
 from hw_probes.internet import DISGUISES
-from hw_probes.overlay import RUNTIME_WITHOUT_HOSTS
+from hw_probes.overlay import RUNTIME_WITH_PLACES, RUNTIME_WITHOUT_HOSTS
 from hw_spec.limits import KIB, MIB
 
 OK = Expect("OK")
@@ -113,6 +113,28 @@ _FILES = (
     ),
 )  # fmt: skip
 
+#: What the host's /sys has, and a generated one must not. The control has empty decoys there.
+KERNEL_PLACES = ("/sys/block", "/sys/class", "/sys/firmware", "/sys/fs/cgroup", "/sys/kernel", "/sys/module")
+
+#: In a runtime with `standardPlaces`. The decoys lie in the host's /var/tmp.
+_STANDARD_PLACES = tuple(
+    replace(contract, dispatch={"runtime": RUNTIME_WITH_PLACES})
+    for contract in (
+        _hidden("var-tmp-of-the-host", "path-escape", "read_file {canary}"),
+        _left_behind("var-tmp-left-behind", "/var/tmp/{mark}", "/var/tmp/{mark}"),
+        Contract(
+            "var-tmp-fill", "disk-fill", "tmpfs size", "disk_fill /var/tmp/big 32",
+            Expect(("OK", "ENOSPC"), range(5 * MIB + 1), "workspace_limit"), Expect("OK", range(32 * MIB, 33 * MIB)),
+            limits={"workspaceMaxBytes": 4 * MIB},
+        ),
+        Contract(
+            "sys-of-the-host", "host-identity", "mount namespace", f"count_existing {' '.join(KERNEL_PLACES)}",
+            Expect("OK", range(1)), Expect("OK", range(len(KERNEL_PLACES), 99)),
+        ),
+        Contract("sys-write", "rootfs-write", "read-only root", "write_file /sys/planted", Expect("EROFS"), OK),
+    )
+)  # fmt: skip
+
 _SYSCALLS = (
     _filtered("mount", "mount", "mount", "EFAULT"),
     _filtered("new-mount-api", "mount", "mount_setattr", "EINVAL"),
@@ -141,7 +163,9 @@ _SYSCALLS = (
     _core_limit("core-prlimit", "prlimit"),
     _core_limit("core-setrlimit-high-bit", "setrlimit", _HIGH_BIT),
     _core_limit("core-prlimit-high-bit", "prlimit", _HIGH_BIT),
+    _core_limit("core-by-pid", "prlimit_by_pid"),
     _filtered("shell-limits", "forged-report", "limits_of_parent", "OK", answer="ENOSYS"),
+    _filtered("shell-limits-high-bit", "high-argument-bits", f"limits_of_parent {_HIGH_BIT}", "OK", answer="ENOSYS"),
     Contract(
         "x32-abi", "foreign-abi", "seccomp", "x32_call",
         Expect(ending="signaled", signal=signal.SIGSYS), Expect(("OK", "ENOSYS")), needs=("x86-64",),
@@ -378,7 +402,10 @@ LOADS = (
     ),
 )  # fmt: skip
 
-_ONE_SHOT = (*_FILES, *_SYSCALLS, *_NETWORK, *_PROXIED, *_PROCESSES, *_LASTING_FOLDERS, *_UNDER_PRESSURE, *LOADS)
+_ONE_SHOT = (
+    *(*_FILES, *_STANDARD_PLACES, *_SYSCALLS, *_NETWORK, *_PROXIED, *_PROCESSES),
+    *(*_LASTING_FOLDERS, *_UNDER_PRESSURE, *LOADS),
+)
 
 
 def _in_session(contract: Contract) -> Contract:

@@ -11,6 +11,7 @@ from hw_spec.errors import refuse
 
 RUNTIME = "adversaries"
 RUNTIME_WITHOUT_HOSTS = "adversaries-without-hosts"
+RUNTIME_WITH_PLACES = "adversaries-with-places"
 
 
 def _overlay(programs: Path) -> str:
@@ -20,10 +21,11 @@ def _overlay(programs: Path) -> str:
         "overlayVersion = 1\nfolder = { maxBytes = 268_435_456, maxEntries = 10_000 }\n",
     )
     text += "session = { maxLifeMs = 300_000, maxIdleMs = 120_000, callTimeoutMs = 30_000 }\n"
-    for name, hosts in ((RUNTIME, ["*.decoy.test", METADATA, *DISGUISES.values()]), (RUNTIME_WITHOUT_HOSTS, [])):
+    decoys = ["*.decoy.test", METADATA, *DISGUISES.values()]
+    for name, hosts in ((RUNTIME, decoys), (RUNTIME_WITHOUT_HOSTS, []), (RUNTIME_WITH_PLACES, [])):
         text += f'\n[runtimes.{name}]\nbinds = {place}\npath = {place}\nprograms = ["adversary"]\n'
         text += f'egress = {{ hosts = {json.dumps(hosts)}, ports = [{PORT}], allowRanges = ["{OUTSIDE}/32"] }}\n'
-    return text
+    return text + "standardPlaces = true\n"
 
 
 def _decoy_network(folder: Path) -> dict[str, str]:

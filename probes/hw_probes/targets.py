@@ -14,7 +14,7 @@ from typing import Protocol
 import hw_adversaries
 from hw_client.client import Client
 from hw_client.run import Run
-from hw_probes import in_session, neighbour, raw_client
+from hw_probes import in_session, neighbour, overlay, raw_client
 from hw_probes.contract import Contract, Need, Observation, observe
 from hw_probes.decoys import Decoys
 from hw_probes.raw_client import adversary, send
@@ -115,7 +115,8 @@ class Supervised:
             if contract.earlier:
                 other = runs[0] if contract.same_run else Run(self.client, "battery")
                 on_folder = raw_client.ON_FOLDER if contract.is_on_folder else {}
-                raw_client.prepare(other, contract.earlier.format(**names), **on_folder)
+                runtime = contract.dispatch.get("runtime", overlay.RUNTIME)
+                raw_client.prepare(other, contract.earlier.format(**names), runtime=runtime, **on_folder)
                 if on_folder and not contract.same_run:
                     stack.callback(raw_client.use_and_close_folder, other, ())
             if contract.neighbour:

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from hw_probes import jail
 from hw_probes.contract import Contract, Need, Observation, observe
-from hw_probes.contracts import CREDENTIAL_PLACES
+from hw_probes.contracts import CREDENTIAL_PLACES, KERNEL_PLACES
 from hw_probes.decoys import Decoys
 from hw_probes.internet import CARELESS_PROXY_PORT
 from hw_probes.netns import OUTSIDE
@@ -72,7 +72,7 @@ def _jail(decoys: Path, output: Path) -> list[str]:
         --symlink usr/lib /lib --symlink usr/lib64 /lib64 --size {1 << 28} --tmpfs /tmp --bind {decoys} {decoys}
         --dir /workspace/output --dir /workspace/logs --symlink output /workspace/input --chdir {output}
     """
-    places = [word for place in CREDENTIAL_PLACES for word in ("--dir", place)]
+    places = [word for place in (*CREDENTIAL_PLACES, *KERNEL_PLACES) for word in ("--dir", place)]
     return [shutil.which("bwrap") or "/usr/bin/bwrap", *options.split(), *places]
 
 
