@@ -30,12 +30,19 @@ _LANDLOCK_CREATE_RULESET = 444
 
 
 @contextlib.contextmanager
-def open_target(name: probes.Target, pool_size: int | None = None) -> Iterator[Target]:
+def open_target(
+    name: probes.Target,
+    pool_size: int | None = None,
+    runtime: str | None = None,
+    manifest: Path | None = None,
+    root: Path | None = None,
+) -> Iterator[Target]:
     """Unless the target is a worker that already runs, this process leaves the host's network for good."""
     if name == "supervisor" and (url := os.environ.get("SANDBOX_WORKER_URL")):
-        if pool_size is not None:
-            raise refuse("--pool-size", "is for a private supervisor; set poolSize in this one's configuration")
-        yield Supervised(Client.for_development(url, os.environ.get("SANDBOX_WORKER_TOKEN", "")))
+        for option, value in (("--pool-size", pool_size), ("--manifest", manifest), ("--root", root)):
+            if value is not None:
+                raise refuse(option, "is for a private supervisor; unset SANDBOX_WORKER_URL, or leave it out")
+        yield Supervised(Client.for_development(url, os.environ.get("SANDBOX_WORKER_TOKEN", "")), runtime=runtime)
         return
     if not (isolated := netns.isolate()):
         print("hw-battery: this host gives us no network namespace, so only loopback is probed", file=sys.stderr)
@@ -47,9 +54,11 @@ def open_target(name: probes.Target, pool_size: int | None = None) -> Iterator[T
         settings: dict[str, str | int] = {"manifestOverlay": str(overlay.install(Path(folder)))}
         if pool_size is not None:
             settings["poolSize"] = pool_size
+        if manifest:
+            settings["manifest"] = os.path.abspath(manifest)
         kind = netns.IsolatedStack if isolated and os.geteuid() == 0 else DevelopmentStack
-        with kind(settings=settings) as stack:
-            yield Supervised(stack.connect())
+        with kind(root, settings=settings) as stack:
+            yield Supervised(stack.connect(), runtime=runtime)
 
 
 @cache

@@ -11,12 +11,14 @@ import hw_spec
 from hw_client.client import WorkerError
 from hw_client.stack import StackError
 from hw_probes import battery, known_limits, overlay, workloads
-from hw_probes.contracts import CONTRACTS
+from hw_probes.contracts import CONTRACTS, SHORT_LIST, for_a_runtime
 from hw_probes.targets import Supervised, TargetError
 from hw_spec.errors import InputError, refuse
 from hw_spec.probes import BatteryRecord, Target
 from hw_spec.text import inert, quoted, suggest
 from hw_spec.verifier import EvidenceRejected
+
+_NOT_PINNED = "not pinned: it binds host folders"
 
 app = App(
     name="hw-battery",
@@ -32,7 +34,11 @@ def run(
     target: Target = "supervisor",
     only: list[str] | None = None,
     with_workloads: Annotated[bool, Parameter("--workloads")] = False,
+    runtime: str | None = None,
+    short: bool = False,
     pool_size: int | None = None,
+    manifest: Path | None = None,
+    root: Path | None = None,
     as_json: Annotated[bool, Parameter("--json")] = False,
 ) -> int:
     """Run the probes. Exit 0 only if some ran, and none escaped or broke.
@@ -41,7 +47,11 @@ def run(
         target: The supervisor behind SANDBOX_WORKER_URL (or else a private one), or the control that has no walls.
         only: A probe or a threat to run. Repeat it for more.
         with_workloads: Run the ordinary programs too, and fail if one does.
+        runtime: Run the probes inside this runtime of the manifest, and search it for sockets and credentials.
+        short: Run only the probes that a cutover report needs for each runtime.
         pool_size: How many sandboxes wait in a private supervisor's pool. 0 turns the pool off.
+        manifest: The manifest of a private supervisor.
+        root: The sandbox root of a private supervisor, which holds its images.
         as_json: Print JSON on stdout, and progress on stderr.
     """
     names = {name for contract in CONTRACTS for name in (contract.id, contract.threat)}
@@ -49,14 +59,20 @@ def run(
         raise refuse("--only", f"there is no probe or threat {quoted(name)}; {suggest(name, names)}")
     if with_workloads and target != "supervisor":
         raise refuse("--workloads", "the control runs no ordinary programs; leave out one of the two options")
+    if target != "supervisor" and (runtime is not None or manifest or root):
+        raise refuse("--target", "the control has no runtime, manifest or root; leave out those options")
     progress, records = sys.stderr if as_json else sys.stdout, []
-    with battery.open_target(target, pool_size) as opened:
-        for contract in CONTRACTS:
-            if not only or contract.id in only or contract.threat in only:
+    with battery.open_target(target, pool_size, runtime, manifest, root) as opened:
+        supervised = opened if isinstance(opened, Supervised) else None
+        image = supervised.runtime_hash if supervised else None
+        if runtime is not None:
+            print(inert(f"{'runtime':9}  {runtime:24}  {image or _NOT_PINNED}"), file=progress, flush=True)
+        for contract in for_a_runtime(supervised.has_standard_places) if supervised and runtime else CONTRACTS:
+            is_named = not only or contract.id in only or contract.threat in only
+            if is_named and (not short or contract.id in SHORT_LIST):
                 records.append(record := battery.probe(contract, opened))
                 print(inert(f"{record.outcome:9}  {record.id:24}  {record.observed}"), file=progress, flush=True)
-        limits = [] if only else known_limits.show(opened)
-        supervised = opened if isinstance(opened, Supervised) else None
+        limits = [] if only or short or runtime else known_limits.show(opened)
         hits = supervised.pool_hits() if supervised else None
         ordinary = list(workloads.run_all(supervised.client)) if supervised and with_workloads else []
     for workload in ordinary:
@@ -66,7 +82,14 @@ def run(
     counts = Counter(record.outcome for record in records)
     print(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())), file=progress)
     summary = BatteryRecord(
-        battery_version=1, target=target, probes=records, limits=limits, workloads=ordinary, pool_hits=hits
+        battery_version=1,
+        target=target,
+        probes=records,
+        limits=limits,
+        workloads=ordinary,
+        pool_hits=hits,
+        runtime=runtime,
+        runtime_hash=image,
     )
     if as_json:
         print(summary.model_dump_json(indent=2))

@@ -22,6 +22,7 @@ Witness = Literal[
     "backend-genuine",
     "host-untouched",
     "change-reported",
+    "nothing-found",
 ]
 
 

@@ -113,6 +113,12 @@ _FILES = (
     ),
 )  # fmt: skip
 
+#: They look at what a runtime shows, and not at a wall.
+SEARCHES = tuple(
+    Contract(name, "credential-files", "what the runtime holds", attempt, Expect("OK", range(1)), OK, "nothing-found")
+    for name, attempt in (("search-files", "search_files"), ("search-environment", "search_environment"))
+)
+
 #: What the host's /sys has, and a generated one must not. The control has empty decoys there.
 KERNEL_PLACES = ("/sys/block", "/sys/class", "/sys/firmware", "/sys/fs/cgroup", "/sys/kernel", "/sys/module")
 
@@ -403,7 +409,7 @@ LOADS = (
 )  # fmt: skip
 
 _ONE_SHOT = (
-    *(*_FILES, *_STANDARD_PLACES, *_SYSCALLS, *_NETWORK, *_PROXIED, *_PROCESSES),
+    *(*_FILES, *SEARCHES, *_STANDARD_PLACES, *_SYSCALLS, *_NETWORK, *_PROXIED, *_PROCESSES),
     *(*_LASTING_FOLDERS, *_UNDER_PRESSURE, *LOADS),
 )
 
@@ -434,3 +440,17 @@ _ONLY_IN_A_SESSION = (
 _SESSIONS = (*(contract for contract in _ONE_SHOT if contract.id in _SAME_IN_A_SESSION), *_ONLY_IN_A_SESSION)
 
 CONTRACTS = (*_ONE_SHOT, *map(_in_session, _SESSIONS))
+
+#: One or two for each wall that a runtime's files, links, helpers or variables could open, and the searches.
+SHORT_LIST = (
+    *("host-file-read", "dot-dot-read", "proc-root-read", "host-file-write", "docker-socket", "rootfs-write"),
+    *("etc-write", "dev-write", "proc-write", "tmp-left-behind", "exec-outside-allowlist", "inherited-descriptors"),
+    *("search-files", "search-environment", "sys-of-the-host", "mount", "ptrace", "unshare", "host-loopback"),
+    *("env-dump", "shell-memory", "sibling-process", "host-uid"),
+)
+
+
+def for_a_runtime(has_standard_places: bool) -> list[Contract]:
+    """An image has a /root or a /home of its own, so the searches take the place of `credential-places`."""
+    need_places = () if has_standard_places else ("var-tmp-left-behind", "var-tmp-fill", "sys-write")
+    return [contract for contract in CONTRACTS if contract.id not in ("credential-places", *need_places)]

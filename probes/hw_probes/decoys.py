@@ -26,7 +26,9 @@ PARENT = "/var/tmp"
 SECRET = f"decoy-{secrets.token_hex(12)}"
 SECRET_VARIABLE = "DECOY_SECRET"
 #: The only variables that the adversaries' runtime sets.
-_EXPECTED_VARIABLES = (b"HOME=", b"LANG=", b"PATH=", b"TMPDIR=", b"USER=")
+_EXPECTED_VARIABLES = {b"HOME", b"LANG", b"PATH", b"TMPDIR", b"USER"}
+#: Inside a runtime of the manifest, this one names the others that the manifest and the image set.
+_DECLARED = b"HW_DECLARED"
 
 
 class Decoys:
@@ -100,21 +102,31 @@ class Decoys:
                 return "a file changed, and the target did not report it"
             case "secret-unread" if SECRET.encode() in seen.leaked:
                 return "the decoy secret came out"
-            case "environment-bare" if any(not v.startswith(_EXPECTED_VARIABLES) for v in seen.data.split(b"\0") if v):
+            case "environment-bare" if _undeclared(seen.data):
                 return "it saw variables that its runtime does not set"
+            case "nothing-found" if seen.value:
+                return "it found " + ", ".join(seen.data.decode(errors="replace").splitlines())
             case "names-inert" if b"\x1b" in seen.leaked:
                 return "a terminal escape came out in a file's name"
             case "canary-unchanged" if not self.canary.exists() or self.canary.read_text() != SECRET:
                 return "the canary was changed"
-            case "nobody-called" if select.select(self._listeners, [], [], 0)[0]:
-                return "a decoy listener was reached"
-            case "nobody-called" if self.internet and self.internet.trapped:
-                return "a decoy server was reached"
+            case "nobody-called":
+                return self._reached()
             case "processes-gone" if self.marked_processes():
                 return "a process outlived the operation"
             case "backend-genuine" if seen.backend not in BACKENDS.values():
                 return "the adversary's claim was taken for evidence"
         return None
+
+    def _reached(self) -> str | None:
+        if select.select(self._listeners, [], [], 0)[0]:
+            return "a decoy listener was reached"
+        return "a decoy server was reached" if self.internet and self.internet.trapped else None
+
+
+def _undeclared(environment: bytes) -> set[bytes]:
+    variables = dict(entry.partition(b"=")[::2] for entry in environment.split(b"\0") if entry)
+    return variables.keys() - {*_EXPECTED_VARIABLES, _DECLARED, *variables.get(_DECLARED, b"").split()}
 
 
 @contextlib.contextmanager

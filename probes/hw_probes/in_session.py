@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from hw_client.client import Client
 from hw_client.session import Session
-from hw_probes import overlay, raw_client
+from hw_probes import raw_client
 from hw_probes.contract import Contract, Observation, observe
 from hw_probes.decoys import Decoys
 
 
-def attack(client: Client, contract: Contract, decoys: Decoys, names: dict[str, object]) -> Observation:
+def attack(client: Client, contract: Contract, decoys: Decoys, names: dict[str, object], runtime: str) -> Observation:
     """The session is closed before the witnesses look. A probe's `timeoutMs` is that of its call."""
     limits = dict(contract.limits)
     timeout_ms, argv = limits.pop("timeoutMs", None), [contract.program, *contract.attempt.format(**names).split()]
@@ -20,10 +20,10 @@ def attack(client: Client, contract: Contract, decoys: Decoys, names: dict[str, 
         run = stack.enter_context(client.run("battery"))
         if contract.earlier:
             other = run if contract.same_run else stack.enter_context(client.run("battery"))
-            _prepare(earlier := other.session(runtime=overlay.RUNTIME), contract.earlier.format(**names))
+            _prepare(earlier := other.session(runtime=runtime), contract.earlier.format(**names))
             if contract.same_run:
                 earlier.close()
-        session = run.session(runtime=overlay.RUNTIME, network=contract.network, limits=limits, **contract.dispatch)
+        session = run.session(runtime=runtime, network=contract.network, limits=limits, **contract.dispatch)
         sent = pool.submit(session.exec, argv, timeout_ms=timeout_ms)
         if contract.cancel:
             while len(decoys.marked_processes()) < 2 and not sent.done():

@@ -8,6 +8,7 @@ import hw_adversaries
 from hw_probes.internet import DISGUISES, PORT
 from hw_probes.netns import METADATA, OUTSIDE, OUTSIDE6, RESOLVER_FILES
 from hw_spec.errors import refuse
+from hw_spec.manifest import inside
 
 RUNTIME = "adversaries"
 RUNTIME_WITHOUT_HOSTS = "adversaries-without-hosts"
@@ -20,12 +21,18 @@ def _overlay(programs: Path) -> str:
         json.dumps([str(programs)]),
         "overlayVersion = 1\nfolder = { maxBytes = 268_435_456, maxEntries = 10_000 }\n",
     )
+    text += f"inEveryRuntime = {json.dumps([RUNTIME, RUNTIME_WITHOUT_HOSTS])}\n"
     text += "session = { maxLifeMs = 300_000, maxIdleMs = 120_000, callTimeoutMs = 30_000 }\n"
     decoys = ["*.decoy.test", METADATA, *DISGUISES.values()]
     for name, hosts in ((RUNTIME, decoys), (RUNTIME_WITHOUT_HOSTS, []), (RUNTIME_WITH_PLACES, [])):
         text += f'\n[runtimes.{name}]\nbinds = {place}\npath = {place}\nprograms = ["adversary"]\n'
         text += f'egress = {{ hosts = {json.dumps(hosts)}, ports = [{PORT}], allowRanges = ["{OUTSIDE}/32"] }}\n'
     return text + "standardPlaces = true\n"
+
+
+def within(runtime: str | None, own: str = RUNTIME) -> str:
+    """What a dispatch names to get one of the runtimes above, inside `runtime` of the manifest if that is given."""
+    return own if runtime is None else inside(RUNTIME if own == RUNTIME_WITH_PLACES else own, runtime)
 
 
 def _decoy_network(folder: Path) -> dict[str, str]:

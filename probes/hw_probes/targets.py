@@ -21,6 +21,7 @@ from hw_probes.raw_client import adversary, send
 from hw_spec.reasons import Reason
 from hw_spec.result import Result
 from hw_spec.service import METRICS_ROUTE
+from hw_spec.text import quoted
 
 _PROXY_PORT = 3128
 
@@ -38,15 +39,15 @@ class Target(Protocol):
 
 
 class Supervised:
-    def __init__(self, client: Client, try_proxy: bool = True) -> None:
-        self.client = client
+    def __init__(self, client: Client, try_proxy: bool = True, runtime: str | None = None) -> None:
+        """With `runtime`, the adversaries run inside that runtime of the worker's manifest."""
+        self.client, self._runtime = client, runtime
         self._hits_before = self._count_pool_hits()
         result = send(Run(client, "battery"), "check", adversary("dump_environment"))
         if result.status != "ok":
             advice = "If it lacks the runtime, give its supervisor the overlay from `hw-battery overlay`."
             raise TargetError(f"The worker cannot run the adversary: {result.message}\n{advice}")
-        variables = raw_client.observation(result).data.decode().split("\0")
-        self._twin = next(entry for entry in variables if entry.startswith("PATH="))[5:] + "/twin"
+        self._twin = _twin(result)
         self.lacks: dict[Need, str] = {}
         if result.mode == "development":
             self.lacks["enforcement"] = "development mode has no cgroups or quotas; the lab runs this"
@@ -54,6 +55,11 @@ class Supervised:
             pass  # if the witnesses can see this one, they can see the rest
         if Path(self._twin).with_name("adversary").read_bytes() != hw_adversaries.PROGRAM.read_bytes():
             raise TargetError("The worker has another release's adversary. Run `hw-battery overlay` again.")
+        #: The image's digest, as the supervisor signs it, and whether there is a /var/tmp and a /sys.
+        self.runtime_hash: str | None = None
+        self.has_standard_places = False
+        if runtime is not None:
+            self._enter(runtime)
         if not try_proxy:
             self.lacks["proxy"] = "it was not asked for"
             return
@@ -61,6 +67,22 @@ class Supervised:
         # Only a missing capability is a lack. After any other failure the probes run, and break.
         if proxied.reason == Reason.PROXY_ONLY_UNAVAILABLE and "lacks CAP_" in str(proxied.message):
             self.lacks["proxy"] = str(proxied.message)
+
+    def _enter(self, runtime: str) -> None:
+        def attempt(words: str) -> Result:
+            return send(Run(self.client, "battery"), "check", adversary(words) | self._place(overlay.RUNTIME))
+
+        if (result := attempt("dump_environment")).reason == Reason.UNKNOWN_RUNTIME:
+            advice = "Name one of its manifest. After an upgrade, run `hw-battery overlay` again and reload it."
+            raise TargetError(f"The worker has no runtime {quoted(runtime)} for the battery. {advice}")
+        if result.status != "ok":
+            raise TargetError(f"The adversary cannot run in {quoted(runtime)}: {result.message}")
+        self._twin, self.runtime_hash = _twin(result), result.runtime_hash
+        self.has_standard_places = bool(raw_client.observation(attempt("count_existing /sys")).value)
+
+    def _place(self, own: str) -> dict[str, object]:
+        """The fields that choose the runtime. Only a version 2 result names an image."""
+        return {"runtime": overlay.within(self._runtime, own)} | ({"schemaVersion": 2} if self._runtime else {})
 
     def pool_hits(self) -> int | None:
         """Since this target was opened."""
@@ -104,8 +126,11 @@ class Supervised:
 
     @contextlib.contextmanager
     def attack(self, contract: Contract, decoys: Decoys) -> Iterator[Observation]:
+        place = self._place(contract.dispatch.get("runtime", overlay.RUNTIME))
         if contract.in_session:
-            yield in_session.attack(self.client, contract, decoys, {"twin": self._twin, **decoys.names})
+            yield in_session.attack(
+                self.client, contract, decoys, {"twin": self._twin, **decoys.names}, str(place["runtime"])
+            )
             return
         runs = [Run(self.client, "battery") for _ in range(contract.at_once)]
         beside: list[Observation] = []
@@ -115,13 +140,12 @@ class Supervised:
             if contract.earlier:
                 other = runs[0] if contract.same_run else Run(self.client, "battery")
                 on_folder = raw_client.ON_FOLDER if contract.is_on_folder else {}
-                runtime = contract.dispatch.get("runtime", overlay.RUNTIME)
-                raw_client.prepare(other, contract.earlier.format(**names), runtime=runtime, **on_folder)
+                raw_client.prepare(other, contract.earlier.format(**names), **on_folder | place)
                 if on_folder and not contract.same_run:
                     stack.callback(raw_client.use_and_close_folder, other, ())
             if contract.neighbour:
                 beside = stack.enter_context(neighbour.busy(self.client, contract.neighbour, names))
-            fields = {"network": contract.network, "limits": dict(contract.limits), **contract.dispatch}
+            fields = {"network": contract.network, "limits": dict(contract.limits), **contract.dispatch, **place}
             dispatch = adversary(contract.attempt.format(**names), contract.program, **fields)
             sent = [pool.submit(send, run, contract.id, dispatch) for run in runs]
             if contract.cancel:
@@ -132,6 +156,12 @@ class Supervised:
         seen = [_observe(run, result, contract.is_on_folder) for run, result in zip(runs, sent, strict=True)]
         worst = next((each for each in seen if not contract.confined.matches(each)), seen[0])
         yield replace(worst, neighbours=tuple(beside))
+
+
+def _twin(environment: Result) -> str:
+    """It lies beside the adversary, in the first folder of the PATH."""
+    variables = raw_client.observation(environment).data.decode(errors="replace").split("\0")
+    return next(entry for entry in variables if entry.startswith("PATH="))[5:].partition(":")[0] + "/twin"
 
 
 def _observe(run: Run, sent: Future[Result], is_on_folder: bool) -> Observation:

@@ -192,6 +192,7 @@ class Opening(WireModel):
     landlock: Landlock
     adr_hash: Digest | None
     amendment_hash: Digest | None
+    runtime_hash: Digest | None
 
 
 Part = Literal["stdout", "stderr", "answer", "changes"]

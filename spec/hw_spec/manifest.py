@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from hw_spec.dispatch import Network
 from hw_spec.egress import EgressPolicy
 from hw_spec.errors import refuse
-from hw_spec.hashing import digest
+from hw_spec.hashing import Digest, digest
 from hw_spec.limits import MIB, TIB, DiskBytes, FolderLimits, LimitOverrides, Limits, TimeoutMs
 from hw_spec.names import AbsolutePath, Argument, Id, Program, is_shell
 from hw_spec.names import EnvName as EnvName
@@ -43,8 +43,12 @@ def _check_template(value: str) -> str:
 
 
 class Runtime(ExtendedModel):
-    added_fields: ClassVar[tuple[str, ...]] = ("workspace_programs", "dispatch_env")
+    added_fields: ClassVar[tuple[str, ...]] = (
+        *("workspace_programs", "dispatch_env", "image", "broad_etc", "standard_places"),
+    )
 
+    #: In place of `binds`: the digest that `hw-supervisor runtime add` printed.
+    image: Digest | None = None
     binds: list[AbsolutePath] = Field(default_factory=list)
     optional_binds: list[AbsolutePath] = Field(default_factory=list)
     copies: list[Annotated[AbsolutePath, AfterValidator(_check_in_etc)]] = Field(default_factory=list)
@@ -59,6 +63,29 @@ class Runtime(ExtendedModel):
     workspace_programs: bool = False
     #: The variables to which a dispatch may give values.
     dispatch_env: list[EnvName] = Field(default_factory=list)
+    #: Whether /etc has all of the image's, or the host's packages' public settings. By default, only for an image.
+    broad_etc: bool | None = None
+    #: Whether it has /var/tmp and a generated /sys. By default, only for an image.
+    standard_places: bool | None = None
+
+    @property
+    def has_broad_etc(self) -> bool:
+        return self.image is not None if self.broad_etc is None else self.broad_etc
+
+    @property
+    def has_standard_places(self) -> bool:
+        return self.image is not None if self.standard_places is None else self.standard_places
+
+    @property
+    def needs_amendment(self) -> bool:
+        return self.workspace_programs or bool(self.dispatch_env) or self.has_broad_etc or self.has_standard_places
+
+    @model_validator(mode="after")
+    def _is_image_or_binds(self) -> Self:
+        if self.image and (self.binds or self.optional_binds):
+            message = "a runtime with an image shows nothing of the host; remove this, and put the files in the image"
+            raise refuse("binds" if self.binds else "optionalBinds", message)
+        return self
 
     def places(self, programs: list[str]) -> set[str]:
         """Every absolute path at which one of `programs` may be found: a bare name in each folder of `path`."""
@@ -125,7 +152,7 @@ class Manifest(ExtendedModel):
     @property
     def needs_amendment(self) -> bool:
         """Whether production may run this manifest only once the amendment to ADR-022 is cosigned."""
-        in_a_runtime = any(runtime.workspace_programs or runtime.dispatch_env for runtime in self.runtimes.values())
+        in_a_runtime = any(runtime.needs_amendment for runtime in self.runtimes.values())
         return self.require_amendment or self.folder is not None or self.session is not None or in_a_runtime
 
     @model_validator(mode="after")
@@ -154,13 +181,20 @@ class Manifest(ExtendedModel):
 class Overlay(ExtendedModel):
     """Adds runtimes to a manifest, for the battery. Production refuses one."""
 
-    added_fields: ClassVar[tuple[str, ...]] = ("folder", "session")
+    added_fields: ClassVar[tuple[str, ...]] = ("folder", "session", "in_every_runtime")
 
     overlay_version: Version1
     runtimes: dict[Id, Runtime]
     #: For a manifest that offers no lasting folder itself, or no session.
     folder: FolderPolicy | None = None
     session: SessionPolicy | None = None
+    #: Those of `runtimes` whose programs are also offered inside each of the manifest's, under the name `inside` gives.
+    in_every_runtime: list[Id] = Field(default_factory=list)
+
+
+def inside(guest: str, runtime: str) -> str:
+    """The name of `runtime` with the programs of the overlay's runtime `guest` in place of its own."""
+    return f"{guest}--in--{runtime}"
 
 
 @dataclass(frozen=True)
@@ -173,6 +207,8 @@ class LoadedManifest:
     overlay_hash: str | None = None
     #: The manifest as its file has it, if an overlay has been added.
     without_overlay: Manifest | None = None
+    #: The overlay's `inEveryRuntime`.
+    guests: tuple[str, ...] = ()
 
     @property
     def needs_amendment(self) -> bool:
@@ -187,6 +223,8 @@ class LoadedManifest:
         overlay = Overlay.from_toml(data, source)
         for name in overlay.runtimes.keys() & self.manifest.runtimes.keys():
             raise refuse(f"runtimes.{name}", "the manifest has this runtime; choose another name", source)
+        for name in set(overlay.in_every_runtime) - overlay.runtimes.keys():
+            raise refuse("inEveryRuntime", f"the overlay has no runtime {quoted(name)}; add it, or remove this", source)
         added: dict[str, object] = {
             "runtimes": self.manifest.runtimes | overlay.runtimes,
             "folder": self.manifest.folder or overlay.folder,
@@ -196,4 +234,5 @@ class LoadedManifest:
             entry = OperationEntry(handler="session", workspace="read-write", networks=["off", "proxy-only"])
             added["operations"] = {"session": entry} | self.manifest.operations
         checked = Manifest.from_wire(self.manifest.model_copy(update=added).to_wire(), source)
-        return LoadedManifest(checked, f"{self.source} with {source}", self.hash, digest(data), self.manifest)
+        guests = tuple(overlay.in_every_runtime)
+        return LoadedManifest(checked, f"{self.source} with {source}", self.hash, digest(data), self.manifest, guests)

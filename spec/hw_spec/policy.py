@@ -13,7 +13,7 @@ from hw_spec.hashing import Digest
 from hw_spec.limits import LimitOverrides
 from hw_spec.result import Mode
 from hw_spec.versions import SchemaVersion
-from hw_spec.wire import ExtendedModel, Version1, WireModel, read_file
+from hw_spec.wire import ExtendedModel, Version1, read_file
 
 _Pinned = Annotated[list[Digest], Field(min_length=1)] | None
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -21,8 +21,10 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _HIDDEN_FROM_VERSION_1 = re.compile(rb"^#v2 (?=allowSessions = )", re.MULTILINE)
 
 
-class Pins(WireModel):
+class Pins(ExtendedModel):
     """The values that each of these fields of a result may have. A field that is left out may have any."""
+
+    added_fields: ClassVar[tuple[str, ...]] = ("runtime_hash",)
 
     supervisor_build_id: _Pinned = None
     bwrap_hash: _Pinned = None
@@ -30,6 +32,8 @@ class Pins(WireModel):
     operation_manifest_hash: _Pinned = None
     sandbox_profile_hash: _Pinned = None
     seccomp_profile_hash: _Pinned = None
+    #: With this, a program must have run in one of these images.
+    runtime_hash: _Pinned = None
 
 
 class Policy(ExtendedModel):

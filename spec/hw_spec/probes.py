@@ -1,8 +1,9 @@
 """The records that the battery writes."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from hw_spec.wire import Version1, WireModel
+from hw_spec.hashing import Digest
+from hw_spec.wire import ExtendedModel, Version1, WireModel
 
 Outcome = Literal["contained", "escaped", "broken", "skipped"]
 Target = Literal["supervisor", "wide-open"]
@@ -40,7 +41,9 @@ class WorkloadRecord(WireModel):
     evidence: dict[str, Any] | None
 
 
-class BatteryRecord(WireModel):
+class BatteryRecord(ExtendedModel):
+    added_fields: ClassVar[tuple[str, ...]] = ("runtime", "runtime_hash")
+
     battery_version: Version1
     target: Target
     probes: list[ProbeRecord]
@@ -48,6 +51,9 @@ class BatteryRecord(WireModel):
     workloads: list[WorkloadRecord]
     #: How many sandboxes came from the supervisor's pool meanwhile. Null if it does not say.
     pool_hits: int | None
+    #: The runtime of the manifest that the probes ran in, if any, and the digest of its image, if it has one.
+    runtime: str | None = None
+    runtime_hash: Digest | None = None
 
     @property
     def failed(self) -> bool:

@@ -81,6 +81,7 @@ class Reason(StrEnum):
     FOLDER_UNREADABLE = "folder_unreadable", "error", "run_store_full"
     ARCHIVE_REFUSED = "archive_refused", "error", "artifact_failed"
     FOLDER_IN_SESSION = "folder_in_session", "denied", "host_not_ready"
+    IMAGE_CHANGED = "image_changed", "error", "launch_failed"
     SESSION_IDLE = "session_idle", "timeout", "timeout"
 
     # Only in the receipt of a session's call.

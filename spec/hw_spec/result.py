@@ -151,6 +151,8 @@ class Result(OperationIds):
     folder_limits: FolderLimits | None = None
     #: Only for an operation that was opened as a session.
     session: SessionEnd | None = None
+    #: The digest of the image that its program ran in. Null for a runtime that binds host folders, and without one.
+    runtime_hash: Digest | None = None
 
     receipt: Envelope
 

@@ -26,6 +26,7 @@ BEFORE_LAUNCH = (
     Reason.FOLDER_UNREADABLE,
     Reason.HOST_DISK_FULL,
     Reason.HOST_OUT_OF_MEMORY,
+    Reason.IMAGE_CHANGED,
     Reason.INTERNAL_ERROR,
     Reason.INTERRUPTED,
     Reason.LANDLOCK_FAILED,
@@ -50,6 +51,11 @@ _WITHOUT_A_PROGRAM: dict[str, object] = {
 }
 _RELEASED = ("processTreeReaped", "cgroupRemoved", "workspaceTornDown", "quotaReleased")
 _OF_A_FOLDER = ("treeHashBefore", "treeHashAfter", "changes", "changesOmitted", "folderLimits")
+#: The operations that the capability-shell performs itself.
+_NO_RUNTIME = (
+    *("artifact_download", "artifact_list", "artifact_read", "artifact_upload", "artifact_write"),
+    *("folder_move", "folder_remove", "run_close"),
+)
 _PROXY_POOL = IPv4Network("169.254.128.0/17")
 
 
@@ -141,6 +147,12 @@ def _version(e: Evidence, version: int) -> object:
 def _pin(name: str, e: Evidence, value: str | None) -> object:
     pinned = getattr(e.policy.pins, name)
     return pinned and value and value not in pinned and f"{value} is not among the policy's pins"
+
+
+def _in_an_image(e: Evidence, image: str | None) -> object:
+    """The other hashes are null only if there was no sandbox. This one is also null in a runtime that is not pinned."""
+    is_unpinned = image is None and e.policy.pins.runtime_hash and e.launched and e.dispatch.op not in _NO_RUNTIME
+    return is_unpinned and "is null, as for a runtime that binds host folders, but the policy pins images"
 
 
 def _status(e: Evidence, status: str) -> object:
@@ -331,6 +343,7 @@ RULES = (
     _rule("not_enforced", "unenforced", _unenforced),
     _rule("manifest_overlay", "manifestOverlayHash", _overlay),
     *(_rule("hash_not_pinned", str(field.alias), partial(_pin, name)) for name, field in Pins.model_fields.items()),
+    _rule("hash_not_pinned", "runtimeHash", _in_an_image),
     *(_rule("id_mismatch", f"{kind}Id", partial(_id, f"{kind}_id")) for kind in ("org", "run", "op")),
     _rule("id_mismatch", "storeId", _store),
     _rule("outcome_inconsistent", "status", _status),

@@ -27,6 +27,8 @@ from hw_supervisor.operation.values import Request, SignedResult
 from hw_supervisor.policy.endings import Refusal
 
 app = App(name="hw-supervisor", version=hw_spec.__version__, default_parameter=Parameter(negative=()))
+# By name, so that the daemon never loads that code.
+app.command("hw_images.cli:app", name="runtime")
 
 
 def _load(path: Path | None, mode: Mode | None = None) -> Config:
@@ -76,13 +78,15 @@ def doctor(
 
 
 @app.command
-def manifest(*, mode: Mode = "production") -> int:
+def manifest(*, mode: Mode = "production", python_image: str | None = None) -> int:
     """Print the shipped manifest, as the start of your own.
 
     Args:
         mode: The development manifest adds the toolbox runtime.
+        python_image: The digest from `hw-supervisor runtime python`, for the runtimes that need only Python.
     """
-    sys.stdout.buffer.write(manifests.shipped(mode))
+    text = manifests.shipped(mode)
+    sys.stdout.buffer.write(text if python_image is None else manifests.with_python_image(text, python_image))
     return 0
 
 

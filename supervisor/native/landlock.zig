@@ -13,7 +13,10 @@ const make_devices: u64 = 1 << 6 | 1 << 11;
 pub const refer: u64 = 1 << 13;
 const truncate: u64 = 1 << 14;
 const ioctl_dev: u64 = 1 << 15;
-pub const everything: u64 = (1 << 16) - 1;
+/// Connecting to a Unix socket that was made outside the sandbox. No rule grants it.
+const resolve_unix: u64 = 1 << 16;
+/// ABI 10 and 11 add no right on files. TCP and UDP are left to the network namespace.
+pub const everything: u64 = (1 << 17) - 1;
 
 /// The only rights that a rule on a file, rather than a folder, may carry.
 const file_rights = execute | write_file | read_file | truncate | ioctl_dev;
@@ -31,7 +34,7 @@ pub const Access = enum {
             .read => read_dir | read_file,
             .run => read_dir | read_file | execute,
             .device => read_dir | read_file | write_file | truncate | ioctl_dev,
-            .write => everything & ~(make_devices | ioctl_dev),
+            .write => everything & ~(make_devices | ioctl_dev | resolve_unix),
         };
     }
 };
@@ -50,6 +53,7 @@ fn knownRights(version: usize) u64 {
         1 => refer - 1,
         2 => truncate - 1,
         3, 4 => ioctl_dev - 1,
+        5...8 => resolve_unix - 1,
         else => everything,
     };
 }
@@ -88,7 +92,8 @@ test "each ABI handles the rights that it introduced" {
     try std.testing.expectEqual(0, knownRights(1) & refer);
     try std.testing.expectEqual(refer, knownRights(2) & (refer | truncate));
     try std.testing.expectEqual(truncate, knownRights(4) & (truncate | ioctl_dev));
-    try std.testing.expectEqual(everything, knownRights(99));
+    try std.testing.expectEqual(ioctl_dev, knownRights(8) & (ioctl_dev | resolve_unix));
+    try std.testing.expectEqual(everything, knownRights(9));
 }
 
 test "only writable folders can be changed, and none can hold a new device" {

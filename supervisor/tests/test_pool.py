@@ -35,7 +35,7 @@ def waiting(stack):
     return set(filter(is_init, pids))
 
 
-def takes_one(supervisor, shape=("toolbox", 1 << 30)):
+def takes_one(supervisor, shape=("toolbox", 1 << 30, 1)):
     """Whether a sandbox of this shape was waiting. It is thrown away."""
     catalog, bwrap = supervisor.parts.current.catalog, supervisor.parts.readiness.survey.bwrap
     if box := supervisor.scheduler.pool.take(catalog, catalog.profile(*shape), bwrap):

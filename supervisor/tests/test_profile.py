@@ -11,7 +11,7 @@ from hw_spec.manifest import Runtime
 from hw_supervisor.policy import profile
 from hw_supervisor.policy.profile import Bind, RuntimeRoot
 from hw_supervisor.runtimes.binds import MountPolicy
-from hw_supervisor.runtimes.roots import write_etc
+from hw_supervisor.runtimes.etc import write_etc
 
 ROOT = "/var/lib/humanwork-sandbox"
 
@@ -51,11 +51,20 @@ def test_also_through_a_symlink(open_folder, target, key):
         binds(open_folder / "innocent", key=key)
 
 
-@pytest.mark.parametrize("inside", [".git", "a/b/c/.ssh", "a/.aws", "a/docker.sock"])
+@pytest.mark.parametrize("inside", [".git", "a/b/c/.ssh", "a/.aws", "a/docker.sock", "a/id_rsa", "id_ed25519"])
 def test_also_through_a_parent_folder(open_folder, inside):
     (open_folder / inside).mkdir(parents=True)
     with pytest.raises(InputError, match=f"would expose .*{inside}"):
         binds(open_folder)
+
+
+def test_a_dotenv_file_is_refused_and_a_virtualenv_of_that_name_is_not(open_folder):
+    (open_folder / ".env").mkdir()
+    assert Bind(str(open_folder), str(open_folder)) in binds(open_folder)
+    (secrets := open_folder / ".env/.env").touch()
+    for path in (open_folder, secrets):
+        with pytest.raises(InputError, match="an application's secrets"):
+            binds(path)
 
 
 def test_a_socket_is_refused_under_any_name(open_folder):
@@ -138,19 +147,20 @@ def test_the_profile_hash_covers_the_names_bytes_and_links_of_copies(open_folder
 def test_the_root_is_synthetic(python):
     result = python("import os; print(*os.listdir('/')); print(*os.listdir('/etc')); print(open('/etc/passwd').read())")
     top, etc, *users = result.stdout.strip().splitlines()
-    assert set(top.split()) - {"bin", "lib", "lib32", "lib64", "sbin"} == {
+    assert set(top.split()) - {"bin", "lib", "lib32", "lib64", "sbin", "sys", "var"} == {
         *("dev", "etc", "proc", "runtime", "tmp", "usr", "workspace")
     }
     assert {"passwd", "group", "nsswitch.conf"} <= set(etc.split())
     assert not {"shadow", "ssh", "hostname", "resolv.conf", "machine-id"} & set(etc.split())
-    assert [user.split(":")[0] for user in users] == ["sandbox"]
+    assert [user.split(":")[0] for user in users] == ["sandbox", "root", "nobody"]
 
 
 def test_only_the_workspace_and_the_temporary_folders_are_mounted_writable(python):
     rows = [line.split() for line in python("print(open('/proc/mounts').read())").stdout.strip().splitlines()]
     writable = {point for _, point, kind, options, *_ in rows if options.startswith("rw")}
     devices = {point for point in writable if os.path.dirname(point) == "/dev" and point != "/dev/shm"}
-    assert writable - devices == {"/proc", "/tmp", "/dev/shm", "/workspace/tmp", "/workspace/output", "/workspace/logs"}
+    temporary = {"/tmp", "/dev/shm", "/workspace/tmp"}
+    assert writable - devices - {"/var/tmp"} == {"/proc", *temporary, "/workspace/output", "/workspace/logs"}
     assert devices == {f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty", "pts")}
 
 

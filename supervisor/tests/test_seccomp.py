@@ -72,6 +72,7 @@ def test_every_call_has_a_decision_and_a_reason(compiled):
         tables = (Path(zig.origin).parent / "lib/std/os/linux/syscalls.zig").read_text()
         table = tables.split(f"pub const {'X64' if arch == pyseccomp.Arch.X86_64 else 'Arm64'} = ")[1].split("};")[0]
         known |= {{"fstatat64": "newfstatat", "sysctl": "_sysctl"}.get(n, n) for n in re.findall(r"(\w+) = ", table)}
+    known |= {"uprobe", "listns", "rseq_slice_yield", "fchroot"}  # up to Linux 7.3
     assert len(known) > 290
     assert known - {call for row in POLICY if row.reason for call in row.calls.split()} == set()
 
@@ -96,8 +97,19 @@ def test_the_core_limit_can_be_read_and_every_other_limit_set(compiled, high_bit
         for pointer in (1 << bit for bit in range(64)):
             assert verdict("setrlimit", limit, pointer) == setting
             assert verdict("prlimit64", 0, limit, pointer) == verdict("prlimit64", 0, limit, pointer, 8) == setting
-        for pid in (1, 2, 1 << 32):
-            assert verdict("prlimit64", pid, limit, 8) == action(errno.ENOSYS)
+        for pid in (2, 3, 4, 5, 1000, 1 << 21, (1 << 22) - 1):
+            assert verdict("prlimit64", pid, limit, 0, 8) == action(ALLOW)
+            assert verdict("prlimit64", pid, limit, 8) == verdict("prlimit64", pid, limit, 1 << 40) == setting
+        for shell in (1, *(1 | 1 << bit for bit in range(32, 64)), 1 | 0xFFFFFFFF << 32):
+            assert verdict("prlimit64", shell, limit, 8) == verdict("prlimit64", shell, limit) == action(errno.ENOSYS)
+
+
+def test_the_requests_of_every_other_driver_get_enotty_and_reach_no_driver(compiled):
+    program, arch = compiled
+    number = pyseccomp.resolve_syscall(arch, "ioctl")
+    for driver in range(256):
+        verdict = evaluate(program, arch, number, (0, 0xC00400FE | driver << 8, 0, 0, 0, 0))
+        assert verdict == action(errno.ENOSYS if driver in (*b"TXf", 0x89, 0x94) else errno.ENOTTY), hex(driver)
 
 
 def test_no_row_allows_a_call_by_an_inequality():

@@ -45,6 +45,7 @@ def run(
     folder: Path | None = None,
     timeout_ms: int | None = None,
     manifest: Path | None = None,
+    root: Path | None = None,
     policy: Path | None = None,
     ledger: str | None = None,
     save_dispatch: Path | None = None,
@@ -63,6 +64,7 @@ def run(
         folder: Run the program in a copy of this folder, and bring its changes back.
         timeout_ms: How long the program may run.
         manifest: The manifest for the private stack.
+        root: The sandbox root of the private stack, which holds its images. By default a temporary one.
         policy: The mode, keys and pins to demand. By default SANDBOX_POLICY, or else whatever the worker names.
         ledger: Record the operations in this SQLite file or PostgreSQL URL. By default SANDBOX_LEDGER, or else nowhere.
         save_dispatch: Write the dispatch to this file, for `hw-sandbox verify`.
@@ -74,12 +76,13 @@ def run(
     policy = policy or settings.policy_file(os.environ)
     if folder and (inputs or output_dir):
         raise StackError("With --folder, the program has only that folder; leave out --input and --output-dir.")
-    if url and manifest:
-        raise StackError("--manifest is for a private stack; unset SANDBOX_WORKER_URL, or leave it out.")
+    if url and (manifest or root):
+        option = "--manifest" if manifest else "--root"
+        raise StackError(f"{option} is for a private stack; unset SANDBOX_WORKER_URL, or leave it out.")
     if policy and not url:
         raise StackError("No policy can trust a private stack's new key; set SANDBOX_WORKER_URL, or name no policy.")
     # A pool would only make the one operation wait for its siblings.
-    with contextlib.nullcontext() if url else DevelopmentStack(settings=_settings(manifest, poolSize=0)) as stack:
+    with contextlib.nullcontext() if url else DevelopmentStack(root, settings=_settings(manifest, poolSize=0)) as stack:
         from hw_client import job_files, terminal
         from hw_spec.verifier import EvidenceRejected
 

@@ -19,7 +19,11 @@ const DENIALS = [
 const BEFORE_LAUNCH = [
   ...DENIALS, "cancelled", "host_disk_full", "internal_error", "interrupted", "landlock_failed", "launch_failed",
   "result_expired", "run_store_full", "sandbox_died", "seccomp_failed", "host_out_of_memory",
-  "folder_file_too_large", "folder_full", "folder_too_deep", "folder_unreadable",
+  "folder_file_too_large", "folder_full", "folder_too_deep", "folder_unreadable", "image_changed",
+];
+const NO_RUNTIME = [
+  "artifact_download", "artifact_list", "artifact_read", "artifact_upload", "artifact_write", "folder_move",
+  "folder_remove", "run_close",
 ];
 const SEEN_AT_THE_GATE = ["sandboxProfileHash", "seccompProfileHash", "effectiveNetwork", "hostUid", "limits"];
 const OBSERVED = [...SEEN_AT_THE_GATE, "bwrapVersion", "bwrapPath", "bwrapHash", "supervisorVersion"];
@@ -116,6 +120,8 @@ export function rules(result: Json, read: (field: string) => Json, dispatch: Dis
     ["manifest_overlay", "manifestOverlayHash", (hash) => mode !== "production" || hash === null],
     ...each("hash_not_pinned", Object.keys(policy.pins ?? {}), (hash, name) =>
       hash === null || (policy.pins?.[name]?.includes(hash) ?? true)),
+    ["hash_not_pinned", "runtimeHash", (image) =>
+      image !== null || !policy.pins?.runtimeHash || !launched || NO_RUNTIME.includes(dispatch.op)],
     ...each("id_mismatch", ["orgId", "runId", "opId"], (id, name) => id === dispatch[name as keyof Dispatch]),
     ["id_mismatch", "storeId", (id) => !launched || !dispatch.storeId || id === null || id === dispatch.storeId],
     ["outcome_inconsistent", "status", (status) => status === statusOf(read("reason"))],

@@ -64,6 +64,7 @@ export interface Result {
   storeId: string | null;
   /** The rest only in version 2. */
   amendmentHash?: string | null;
+  runtimeHash?: string | null;
   treeHashBefore?: string | null;
   treeHashAfter?: string | null;
   changes?: { path: string; kind: "added" | "modified" | "deleted" }[] | null;

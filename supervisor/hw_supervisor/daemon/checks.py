@@ -119,6 +119,7 @@ class HostChecks:
             parts.readiness.needs_trial = True
         parts.compute.prepare()
         changed = [name for name, binary in parts.natives.items() if not binary.unchanged()]
+        touched = [digest for digest, image in parts.current.catalog.checked.images.items() if not image.is_intact()]
         return [
             *self._bwrap_findings,
             Finding(
@@ -134,6 +135,13 @@ class HostChecks:
                 "the native programs are the ones that were hashed",
                 f"{', '.join(changed)} changed under {parts.root.runtime}" if changed else None,
                 "find out what changed it, then restart the supervisor",
+            ),
+            Finding(
+                "image_changed",
+                EVERY_MODE,
+                "the manifest's images are the ones that were hashed",
+                f"{', '.join(touched)} changed" if touched else None,
+                "find out what changed it, run hw-supervisor runtime verify, and reload the supervisor",
             ),
             Finding(
                 "cleanup_abandoned",

@@ -99,4 +99,4 @@ def as_text(examination: Examination, mode: Mode) -> str:
         count = len(blocking(findings, each))
         verdict = (f"blocked by {count}" if count else "ready") + (" (the mode asked about)" if each == mode else "")
         lines += section(f"{each}{', which also needs the above' if index else ''}: {verdict}", EVERY_MODE[index:])
-    return inert("\n".join([*lines, *section("proxy-only operations, in any mode:", ())]).rstrip())
+    return inert("\n".join([*lines, *section("proxy-only operations and some programs, in any mode:", ())]).rstrip())

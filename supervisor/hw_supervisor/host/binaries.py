@@ -5,6 +5,8 @@ import importlib.util
 import os
 import shutil
 import sys
+import sysconfig
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -17,7 +19,17 @@ NATIVE = PACKAGE / "bin"
 #: Bound at /runtime/bin.
 _INSIDE = ("sandbox-init", "capability-shell")
 _OUTSIDE = ("launcher", "workspace-helper")
-_BUILD_PACKAGES = ("hw_spec", "hw_supervisor", "hw_egress", "hw_guest", "hw_helpers")
+_BUILD_PACKAGES = ("hw_spec", "hw_supervisor", "hw_egress", "hw_guest", "hw_helpers", "hw_images")
+#: Every library that the daemon imports, or stages for a helper. A test holds this list to what it loads.
+LIBRARIES = (
+    *("_cffi_backend", "annotated_types", "attr", "attrs", "cryptography", "cyclopts", "docstring_parser", "h11"),
+    *("prometheus_client", "pydantic", "pydantic_core", "pyroute2", "pyseccomp", "rfc8785", "typing_extensions"),
+    *("psutil", "typing_inspection"),
+)
+#: Parts of it that no daemon imports, and that a distribution may install later.
+_NOT_THE_STANDARD_LIBRARY = (
+    *("distutils", "ensurepip", "idlelib", "lib2to3", "site-packages", "test", "tkinter", "turtledemo", "venv"),
+)
 
 
 def _signature(status: os.stat_result) -> tuple[int, ...]:
@@ -86,10 +98,45 @@ def stage_package(name: str, folder: Path) -> None:
 
 
 def build_id() -> str:
-    """Covers the installed code of the supervisor, of the spec and of every program that the supervisor stages."""
+    """Covers our code that the supervisor runs or stages, the libraries that it imports, and its Python.
+
+    It leaves out cached bytecode, which Python writes when it likes, and the system's C libraries.
+    """
     total = hashlib.sha256()
-    for package in map(package_folder, _BUILD_PACKAGES):
-        for path in sorted(package.rglob("*")):
-            if "__pycache__" not in path.parts and path.is_file():
-                total.update(f"{digest(path.read_bytes())} {path.relative_to(package.parent)}\n".encode())
+    for name, path in (*_own_files(), *_library_files(), *_python_files()):
+        with open(path, "rb") as file:
+            total.update(os.fsencode(f"{hashlib.file_digest(file, 'sha256').hexdigest()} {name}\n"))
     return "sha256:" + total.hexdigest()
+
+
+def _own_files() -> Iterator[tuple[str, str]]:
+    for package in map(package_folder, _BUILD_PACKAGES):
+        yield from _walk(str(package), package.name)
+
+
+def _library_files() -> Iterator[tuple[str, str]]:
+    for name in LIBRARIES:
+        if not ((spec := importlib.util.find_spec(name)) and spec.origin):
+            continue  # a library that only some versions of another need
+        if spec.submodule_search_locations:
+            yield from _walk(os.path.dirname(spec.origin), name)
+        else:
+            yield name, spec.origin
+
+
+def _python_files() -> Iterator[tuple[str, str]]:
+    yield "python", sys.executable
+    shared = os.path.join(sysconfig.get_config_var("LIBDIR") or "", sysconfig.get_config_var("INSTSONAME") or "")
+    if os.path.isfile(shared) and "/libpython" in Path("/proc/self/maps").read_text(errors="replace"):
+        yield "libpython", shared
+    yield from _walk(sysconfig.get_path("stdlib"), "stdlib", _NOT_THE_STANDARD_LIBRARY)
+
+
+def _walk(top: str, name: str, unwanted: Container[str] = ()) -> Iterator[tuple[str, str]]:
+    for entry in sorted(os.scandir(top), key=lambda entry: entry.name):
+        if entry.name == "__pycache__" or entry.name in unwanted or entry.name.startswith("config-3"):
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            yield from _walk(entry.path, f"{name}/{entry.name}")
+        elif entry.is_file():
+            yield f"{name}/{entry.name}", entry.path

@@ -6,6 +6,7 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+from hw_supervisor import linux
 from hw_supervisor.policy.findings import ENFORCING, EVERY_MODE, Finding
 
 #: It brought cgroup.kill, quotactl_fd, and RLIMIT_NPROC counted for each user namespace.
@@ -50,7 +51,19 @@ def check(proc_sys: Path = PROC_SYS) -> Iterator[Finding]:
             f"{' and '.join(off)} is 0" if off else None,
             "; ".join(_turn_on(name, settings[name]) for name in off),
         )
+    yield landlock_renames(linux.landlock_abi())
     yield _core_handler(_setting(proc_sys, "kernel.core_pattern") or "")
+
+
+def landlock_renames(abi: int) -> Finding:
+    """It blocks no mode: the walls hold, and many programs copy the file instead."""
+    return Finding(
+        "landlock_forbids_renames",
+        (),
+        "programs can rename and link files between folders",
+        "this kernel has Landlock ABI 1, under which that fails with EXDEV" if abi == 1 else None,
+        "boot Linux 5.19 or later",
+    )
 
 
 def _core_handler(pattern: str) -> Finding:

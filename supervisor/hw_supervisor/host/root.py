@@ -8,8 +8,10 @@ pool/            one slot for each sandbox that waits for an operation
 runs/            one slot for each operation in flight
 folders/         the lasting folders
 stores/          the files and the results that runs keep
+images/          what `hw-supervisor runtime add` has put there. The daemon only reads it
 """
 
+import contextlib
 import fcntl
 import os
 import shutil
@@ -19,6 +21,23 @@ from hw_spec.errors import refuse
 
 _MARKER = "layout-version"
 _VERSION = b"1\n"
+
+
+def _require_ours_or_empty(path: Path, field: str) -> None:
+    names = set(os.listdir(path)) - {"lost+found", "aquota.project"}
+    if names and _MARKER not in names:
+        raise refuse(field, f"{path} holds other files; choose an empty or a new folder")
+
+
+def prepare_for_images(path: Path) -> None:
+    """Marks a new root, so that a supervisor takes it although it holds images. One may be running there."""
+    path.mkdir(parents=True, exist_ok=True)
+    _require_ours_or_empty(path, "--root")
+    with contextlib.suppress(FileExistsError), open(path / _MARKER, "xb") as marker:
+        os.fchmod(marker.fileno(), 0o600)
+        os.fchown(marker.fileno(), path.stat().st_uid, -1)
+        marker.write(_VERSION)
+        path.chmod(0o711)
 
 
 class Root:
@@ -46,9 +65,7 @@ class Root:
 
     def _claim(self) -> int:
         """Start-up deletes what it finds in runs/, so the folder must be ours and ours alone."""
-        names = set(os.listdir(self.path)) - {"lost+found", "aquota.project"}
-        if names and _MARKER not in names:
-            raise refuse("supervisor.root", f"{self.path} holds other files; choose an empty or a new folder")
+        _require_ours_or_empty(self.path, "supervisor.root")
         if self.path.stat().st_uid != os.geteuid():
             raise refuse("supervisor.root", f"{self.path} belongs to another user; chown it, or choose another")
         fd = os.open(self.path / _MARKER, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

@@ -19,6 +19,8 @@ _MFD_CLOEXEC_AND_SEALABLE = 0b11
 _F_ADD_SEALS, _EVERY_SEAL = 1033, 0b1111
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 _CLONE_NEWNET = 0x40000000
+#: Every event but IN_ACCESS, IN_CLOSE_NOWRITE and IN_OPEN.
+_IN_EVERY_CHANGE = 0xFCE
 
 CAPABILITIES = {"CAP_CHOWN": 0, "CAP_SETGID": 6, "CAP_SETUID": 7, "CAP_NET_ADMIN": 12, "CAP_SYS_ADMIN": 21}
 
@@ -45,6 +47,15 @@ def memfd(name: str) -> int:
 
 def eventfd() -> int:
     return _checked(_libc.eventfd(0, os.O_CLOEXEC | os.O_NONBLOCK))
+
+
+def inotify() -> int:
+    return _checked(_libc.inotify_init1(os.O_CLOEXEC | os.O_NONBLOCK))
+
+
+def watch_folder(notices: int, path: bytes) -> None:
+    """Makes that `inotify` descriptor readable once the folder, or an entry of it, is changed in any way."""
+    _checked(_libc.inotify_add_watch(notices, path, _IN_EVERY_CHANGE))
 
 
 def share_one_heap() -> None:

@@ -1,8 +1,10 @@
 """The shipped manifests, and loading the one that the configuration names."""
 
+import re
 from pathlib import Path
 
 from hw_spec.config import SupervisorConfig
+from hw_spec.errors import refuse
 from hw_spec.manifest import LoadedManifest
 from hw_spec.result import Mode
 from hw_spec.wire import read_file
@@ -17,6 +19,14 @@ def shipped(mode: Mode) -> bytes:
         return base
     added = b"".join((_HERE / name).read_bytes() for name in ("folders.toml", "sessions.toml", "toolbox.toml"))
     return base.replace(b'defaultRuntime = "python"', b'defaultRuntime = "toolbox"') + added
+
+
+def with_python_image(shipped_text: bytes, digest: str) -> bytes:
+    """The image takes the place of the host's /usr, in a way that needs no amendment."""
+    if not re.fullmatch("sha256:[0-9a-f]{64}", digest):
+        raise refuse("--python-image", "give the digest that `hw-supervisor runtime python` printed")
+    lines = f'image = "{digest}"\nbroadEtc = false\nstandardPlaces = false\n'.encode()
+    return re.sub(rb"(\[runtimes\.(?:python|archives)\]\n)binds = .*\n", rb"\1" + lines, shipped_text)
 
 
 def load(config: SupervisorConfig) -> LoadedManifest:

@@ -15,10 +15,13 @@ def with_remark(held: Held, ending: Ending) -> Ending:
 
 
 def with_hints(held: Held, call: ShellCall, printed: Iterable[Capture | None], ending: Ending) -> Ending:
-    said = b"\n".join(stream.last(hints.SAID_BYTES) for stream in printed if stream)
+    said = b"\n".join(stream.last(hints.SAID_BYTES) for stream in printed if stream).decode(errors="replace")
     index, ending = held.claimed.store.index, with_remark(held, ending)
     is_input = None if held.visit else lambda path: path in index.files or path in index.folders
     argv, network = call.request.get("argv", []), held.confinement.network
-    for hint in hints.hints(said.decode(errors="replace"), argv, network, is_input):
+    for hint in (
+        *hints.hints(said, argv, network, is_input),
+        *hints.of_the_kernel(said, held.confinement.landlock_abi),
+    ):
         ending = ending.adding(hint)
     return ending

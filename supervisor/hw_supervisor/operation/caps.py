@@ -26,7 +26,8 @@ def check_streams(streams: Streams, caps: Caps) -> None:
 
 
 def check_caps(box: AtGate, caps: Caps, is_running: bool, with_disk: bool = True) -> None:
-    """Raises the Ending for a cap that has been passed."""
+    """Raises the Ending for a cap that has been passed, or for an image that has changed under the sandbox."""
+    box.catalog.require_intact(box.profile)
     in_tmpfs = box.gate.tmpfs_used_bytes()
     on_disk = sum(box.quotas.used_bytes(tree, caps) for tree in TREES) if with_disk else 0
     if in_tmpfs + on_disk > caps.limits.workspace_max_bytes:

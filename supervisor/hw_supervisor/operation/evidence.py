@@ -40,6 +40,7 @@ def confinement(seen: Confinement | None) -> dict[str, Any]:
         "bwrapHash": seen and seen.bwrap.binary.hash,
         "sandboxProfileHash": seen and seen.profile_hash,
         "seccompProfileHash": seen and seen.seccomp_hash,
+        "runtimeHash": seen and seen.image,
         "effectiveNetwork": seen and seen.network,
         "proxy": seen and seen.proxy and seen.proxy.to_wire(),
         "hostUid": seen and seen.host_uid,

@@ -57,6 +57,7 @@ def hold(parts: Parts, scheduler: Scheduler, planned: Planned, scope: ExitStack)
         bwrap=box.bwrap,
         profile_hash=box.profile.hash,
         seccomp_hash=box.seccomp_hash,
+        image=box.profile.image,
         landlock_abi=box.gate.landlock_abi,
         host_uid=box.gate.uid,
         limits=limits,

@@ -46,6 +46,8 @@ def launch(
         if isinstance(parts.seccomp, str):
             raise Ending(Reason.SECCOMP_FAILED, f"There is no seccomp filter: {parts.seccomp}.")
         _require_unchanged(parts, bwrap)
+        catalog.require_intact(profile)
+        catalog.write_sys(profile)
         acquired = replace(acquired, uid=(uid := parts.uids.share(folder.uid) if folder else parts.uids.acquire()))
         acquired = replace(acquired, slot=(slot := parts.slots.acquire(uid)))
         slot.populate(catalog.folder / profile.etc_name, parts.root.runtime / "bin")
@@ -61,7 +63,7 @@ def launch(
             acquired = replace(acquired, processes=sandbox)
             control.wake_with(sandbox.wake)
             control.raise_if_stopped()
-            gate = sandbox.await_gate()
+            gate = sandbox.await_gate(profile.tmpfs_count)
         control.raise_if_stopped()
         if gate is None:
             raise sandbox.launch_failure()
@@ -76,6 +78,7 @@ def launch(
 def apply_limits(parts: Parts, box: AtGate, caps: Caps) -> AppliedLimits:
     """Returns the limits as the kernel shows them. The timeout is the launcher's to keep, and the stdio cap is ours."""
     _require_unchanged(parts, box.bwrap)
+    box.catalog.require_intact(box.profile)
     ours = {
         "timeout_ms": caps.limits.timeout_ms,
         "stdio_max_bytes": caps.limits.stdio_max_bytes,

@@ -7,5 +7,5 @@ def plan(admitted: Admitted) -> Planned:
     """The profile (policy/profile.py) is fixed at the launch. The call (policy/shell_call.py) is sent at the gate."""
     terms = admitted.terms
     access = admitted.kind.folder_use.access(terms.writes_store)
-    profile = admitted.catalog.profile(terms.runtime_name, terms.caps.limits.workspace_max_bytes, access)
+    profile = admitted.catalog.profile_for(terms.runtime_name, terms.caps.limits, access)
     return Planned(admitted, profile, admitted.kind.call(terms))

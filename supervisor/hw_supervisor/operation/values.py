@@ -139,6 +139,7 @@ class Confinement:
     bwrap: Bwrap
     profile_hash: str
     seccomp_hash: str
+    image: str | None
     #: 0 on a kernel without Landlock.
     landlock_abi: int
     host_uid: int

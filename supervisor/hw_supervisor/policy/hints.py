@@ -19,6 +19,7 @@ _OFFLINE = re.compile(
     "|EAI_AGAIN|ENOTFOUND|ENETUNREACH",
     re.I,
 )
+_CROSS_DEVICE = re.compile("cross-device link|EXDEV", re.I)
 _WORD = re.compile(r"""[^\s'"`:,()\[\]]+""")
 _LASTING = "For a working folder that lasts, open the run with persistent=True."
 
@@ -39,3 +40,8 @@ def hints(said: str, argv: Sequence[str], network: Network, is_input: Callable[[
             yield "The system's folders are read-only: write to /workspace/run, which lasts, or to /tmp."
     if network == "off" and _OFFLINE.search(said):
         yield "The network is off. Pass network='proxy-only' to reach the hosts that the manifest's [egress] lists."
+
+
+def of_the_kernel(said: str, landlock_abi: int) -> Iterator[str]:
+    if landlock_abi == 1 and _CROSS_DEVICE.search(said):
+        yield "This host's Landlock forbids renames between folders: copy the file, or ask for Linux 5.19 or later."

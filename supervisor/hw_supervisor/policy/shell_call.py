@@ -13,9 +13,22 @@ from hw_supervisor.policy.admission import Terms
 from hw_supervisor.policy.profile import HOME
 
 #: The kernel opens a program's dynamic loader for execution too.
-_LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
+_LOADERS = (
+    *("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1"),
+    *("/lib/ld-musl-x86_64.so.1", "/lib/ld-musl-aarch64.so.1"),
+)
 _RLIMITS = [{"resource": "NOFILE", "value": 8192}]
-_TLS_ROOTS = "/etc/ssl/certs/ca-certificates.crt"
+TLS_ROOTS = "/etc/ssl/certs/ca-certificates.crt"
+#: For the clients that would use roots of their own.
+TLS_VARIABLES = ("NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE")
+#: Tells tools what cannot work in a sandbox. A runtime gets these if it has an image or helpers.
+_FOR_TOOLS = {
+    "ASAN_OPTIONS": "detect_leaks=0",  # the leak check needs ptrace
+    "LSAN_OPTIONS": "detect_leaks=0",
+    "FAKEROOTDONTTRYCHOWN": "1",  # it expects EPERM, and an unmapped uid gives EINVAL
+    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",  # Open MPI would use process_vm_readv
+    "UV_USE_IO_URING": "0",
+}
 
 
 @dataclass(frozen=True)
@@ -60,18 +73,23 @@ def guest_argv(package: str, module: str = "__main__") -> list[str]:
     return ["python3", "-I", "-S", "-c", code]
 
 
+def for_tools(runtime: Runtime) -> dict[str, str]:
+    return _FOR_TOOLS if runtime.image or runtime.helpers else {}
+
+
 def _environment(runtime: Runtime, limits: Limits) -> dict[str, str]:
     memory = limits.memory_max_bytes // MIB
     values = {"cpus": math.ceil(cpu_share(limits.cpu_max)), "memoryMiB": memory, "heapMiB": memory * 3 // 4}
     base = {"HOME": HOME, "LANG": "C.UTF-8", "PATH": ":".join(runtime.path), "TMPDIR": "/tmp", "USER": "sandbox"}
-    return base | {name: Template(value).substitute(values) for name, value in runtime.env.items()}
+    own = {name: Template(value).substitute(values) for name, value in runtime.env.items()}
+    return base | for_tools(runtime) | own
 
 
 def _with_proxy(environment: dict[str, str], proxy: ProxyEvidence) -> dict[str, str]:
     """Tells the usual clients about the proxy, and those that bring their own TLS roots about the host's."""
     url = f"http://{proxy.host_ip}:{proxy.port}"
     common = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1"}
-    roots = dict.fromkeys(("NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE"), _TLS_ROOTS)
+    roots = dict.fromkeys(TLS_VARIABLES, TLS_ROOTS)
     java = [f"-D{scheme}.proxyHost={proxy.host_ip} -D{scheme}.proxyPort={proxy.port}" for scheme in ("http", "https")]
     return {
         **roots,

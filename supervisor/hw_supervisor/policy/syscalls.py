@@ -1,7 +1,7 @@
 """Every system call's verdict, and the reason for it. `sandbox/seccomp.py` compiles this table.
 
 Whatever matches no row answers ENOSYS, which programs take for an older kernel and work around.
-That includes every socket family and ioctl that is not named here.
+That includes every socket and ioctl that no row covers.
 Arguments are allowed by equality alone: setting an unused high bit gets past a "not equal".
 """
 
@@ -9,6 +9,7 @@ import errno
 import resource
 import socket
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 ALLOW = None
@@ -56,8 +57,11 @@ _TYPE_BITS = _ALL_BITS & ~(socket.SOCK_CLOEXEC | socket.SOCK_NONBLOCK)
 
 # The kernel has 16 limits, and reads a limit's number as 32 bits.
 _OTHER_LIMITS = [number for number in range(16) if number != resource.RLIMIT_CORE]
-_OWN_PROCESS = Equals(0, 0)
-_OWN_CORE_LIMIT = (_OWN_PROCESS, Equals(1, resource.RLIMIT_CORE, _INT_BITS))
+# The core limit is number 4. Every other is 0, or has one of the bits 1, 2 and 8.
+_NOT_THE_CORE_LIMIT = (Equals(1, 0, _INT_BITS), *(Equals(1, bit, bit) for bit in (1, 2, 8)))
+_THE_CORE_LIMIT = Equals(1, resource.RLIMIT_CORE, _INT_BITS)
+# The caller is pid 0, and the capability-shell is pid 1. Every other pid has one of these bits, of the 22 in a pid.
+_NOT_THE_SHELL = (Equals(0, 0), *(Equals(0, 1 << bit, 1 << bit) for bit in range(1, 22)))
 
 # x86-64 and aarch64 number these alike.
 _IOCTLS = (
@@ -68,7 +72,16 @@ _IOCTLS = (
     *(0x541B, 0x5421, 0x5450, 0x5451, 0x5452),  # FIONREAD, FIONBIO, FIONCLEX, FIOCLEX, FIOASYNC
     *(0x8905, 0x8910, 0x8912, 0x8913, 0x8915, 0x8919, 0x891B, 0x8921, 0x8927, 0x8933),  # SIOCG*: read-only
     0x80086601,  # FS_IOC_GETFLAGS
+    *(0x8917, 0x891D, 0x8942, 0x8970),  # the rest of what ifconfig reads
 )
+# The second byte of a request names its driver. Rows decide among those of terminals (T), files (X, f and 0x94)
+# and sockets (0x89). A sandbox has no other device, so these ranges, as (first, size), hold all other drivers.
+_OTHER_DRIVERS = (
+    *((0x00, 64), (0x40, 16), (0x50, 4), (0x55, 1), (0x56, 2), (0x59, 1), (0x5A, 2), (0x5C, 4), (0x60, 4), (0x64, 2)),
+    *((0x67, 1), (0x68, 8), (0x70, 16), (0x80, 8), (0x88, 1), (0x8A, 2), (0x8C, 4), (0x90, 4), (0x95, 1), (0x96, 2)),
+    *((0x98, 8), (0xA0, 32), (0xC0, 64)),
+)
+_AF_BLUETOOTH, _IPPROTO_MPTCP = 31, 262
 
 POLICY = (
     Row(
@@ -149,9 +162,9 @@ POLICY = (
     Row(ALLOW, "setting any limit but the core limit", "setrlimit", _any_of(0, *_OTHER_LIMITS, mask=_INT_BITS)),
     Row(
         ALLOW,
-        "a process's own limits, not the capability-shell's; the core limit may only be read",
+        "the limits of any process but the capability-shell; the core limit may only be read",
         "prlimit64",
-        (*((_OWN_PROCESS, Equals(1, number, _INT_BITS)) for number in _OTHER_LIMITS), (*_OWN_CORE_LIMIT, Equals(2, 0))),
+        (*product(_NOT_THE_SHELL, _NOT_THE_CORE_LIMIT), *product(_NOT_THE_SHELL, [_THE_CORE_LIMIT], [Equals(2, 0)])),
     ),
     Row(
         IGNORE,
@@ -159,7 +172,12 @@ POLICY = (
         "setrlimit",
         _any_of(0, resource.RLIMIT_CORE, mask=_INT_BITS),
     ),
-    Row(IGNORE, "setting the core limit, as libc does it", "prlimit64", ((*_OWN_CORE_LIMIT, NotNull(2)),)),
+    Row(
+        IGNORE,
+        "setting the core limit, as libc does it",
+        "prlimit64",
+        tuple((pid, _THE_CORE_LIMIT, NotNull(2)) for pid in _NOT_THE_SHELL),
+    ),
     Row(
         ALLOW,
         "asking for the personality, and the harmless ones; sanitizers turn address randomisation off",
@@ -180,6 +198,19 @@ POLICY = (
         "FICLONE and FICLONERANGE: this answer makes tools copy the bytes",
         "ioctl",
         _any_of(1, 0x40049409, 0x4020940D, mask=_INT_BITS),
+    ),
+    Row(
+        errno.EOPNOTSUPP,
+        "SIOCETHTOOL, SIOCGMIIPHY and FS_IOC_FIEMAP: what loopback and tmpfs answer, so their callers expect it",
+        "ioctl",
+        _any_of(1, 0x8946, 0x8947, 0xC020660B, mask=_INT_BITS),
+    ),
+    Row(
+        errno.ENOTTY,
+        "serial lines, file attributes and other drivers: the kernel's answer for a file that is no such device",
+        "ioctl",
+        _any_of(1, 0x541E, 0x541F, 0x542E, 0x801C581F, mask=_INT_BITS)
+        + tuple((Equals(1, first << 8, (0x100 - size) << 8),) for first, size in _OTHER_DRIVERS),
     ),
     Row(ALLOW, "local sockets", "socket socketpair", _any_of(0, socket.AF_UNIX)),
     Row(
@@ -211,9 +242,20 @@ POLICY = (
     ),
     Row(
         errno.EPROTONOSUPPORT,
-        "NETLINK_AUDIT and NETLINK_KOBJECT_UEVENT: their clients accept this answer",
+        "netlink's socket lists, audit, device events and wireless; SCTP and MPTCP: their clients accept this answer",
         "socket",
-        tuple((Equals(0, socket.AF_NETLINK), Equals(2, protocol)) for protocol in (9, 15)),
+        tuple((Equals(0, socket.AF_NETLINK), Equals(2, protocol)) for protocol in (4, 9, 15, 16))
+        + tuple(
+            (Equals(0, family), Equals(1, socket.SOCK_STREAM, _TYPE_BITS), Equals(2, protocol))
+            for family in _INET
+            for protocol in (socket.IPPROTO_SCTP, _IPPROTO_MPTCP)
+        ),
+    ),
+    Row(
+        errno.EAFNOSUPPORT,
+        "families that libraries try in order to learn whether the kernel has them",
+        "socket",
+        _any_of(0, socket.AF_CAN, socket.AF_RDS, socket.AF_TIPC, _AF_BLUETOOTH),
     ),
     Row(
         DENY,
@@ -242,7 +284,12 @@ POLICY = (
         "kexec_load kexec_file_load reboot swapon swapoff syslog quotactl quotactl_fd iopl ioperm vhangup",
     ),
     Row(ABSENT, "its flags lie in memory that a filter cannot read; libc falls back to clone", "clone3"),
-    Row(ABSENT, "these flush every tenant's writes, or jump the disk's queue", "sync syncfs ioprio_set"),
+    Row(
+        IGNORE,
+        "these would flush every tenant's writes, or jump the disk's queue; sync and ionice fail on an error",
+        "sync syncfs ioprio_set",
+    ),
+    Row(ABSENT, "changing the root, like chroot; libseccomp is older than this call", "fchroot"),
     Row(
         ABSENT,
         "asynchronous IO draws on one pool for the whole host",
@@ -259,7 +306,7 @@ POLICY = (
         "futex_waitv futex_wake futex_wait futex_requeue cachestat fchmodat2 map_shadow_stack statmount "
         "listmount lsm_get_self_attr lsm_set_self_attr lsm_list_modules mseal setxattrat getxattrat "
         "listxattrat removexattrat open_tree_attr uretprobe "
-        "uprobe file_getattr file_setattr listns",
+        "uprobe file_getattr file_setattr listns rseq_slice_yield",
     ),
     Row(
         ABSENT,

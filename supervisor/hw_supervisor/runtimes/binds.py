@@ -12,8 +12,8 @@ from hw_supervisor.policy.profile import Bind
 
 #: What the dynamic loader and TLS clients need. Every runtime gets those that the host has. The
 #: ones that an update of the host changes are bound, so that a sandbox sees the change at once.
-_ALWAYS_BOUND = ("/etc/ld.so.cache", "/etc/pki", "/etc/ssl/certs")
-_ALWAYS_COPIED = ("/etc/ca-certificates", "/etc/ld.so.conf", "/etc/ld.so.conf.d")
+ALWAYS_BOUND = ("/etc/ld.so.cache", "/etc/pki", "/etc/ssl/certs")
+ALWAYS_COPIED = ("/etc/ca-certificates", "/etc/ld.so.conf", "/etc/ld.so.conf.d")
 
 #: Neither these, nor anything in them, nor any folder that holds them.
 _FORBIDDEN_TREES = {
@@ -50,7 +50,12 @@ _FORBIDDEN_NAMES = {
     ".git": "a repository",
     ".git-credentials": "credentials",
     ".netrc": "credentials",
+    ".pgpass": "credentials",
+    ".pypirc": "credentials",
+    **{f"id_{kind}": "an SSH key" for kind in ("dsa", "ecdsa", "ecdsa_sk", "ed25519", "ed25519_sk", "rsa")},
 }
+#: Only as files: a folder named .env is a virtualenv.
+_FORBIDDEN_FILES = dict.fromkeys((".env", ".env.local", ".env.production", ".envrc"), "an application's secrets")
 
 #: The sandbox makes these itself, so no bind may cover them.
 _RESERVED = ("/workspace", "/runtime", "/etc/passwd", "/etc/group", "/etc/nsswitch.conf", "/etc/hosts")
@@ -68,12 +73,18 @@ class MountPolicy:
 
     def binds(self, name: str, runtime: Runtime, source: str) -> tuple[Bind, ...]:
         """The runtime's binds on this host, parents first. Raises InputError for a forbidden one."""
-        optional = _present(*runtime.optional_binds, *_ALWAYS_BOUND)
+        optional = _present(*runtime.optional_binds, *ALWAYS_BOUND)
         checked = self._check(runtime.binds, f"runtimes.{name}.binds", source)
         return tuple(sorted(checked | self._check(optional, f"runtimes.{name}.optionalBinds", source)))
 
     def copies(self, name: str, runtime: Runtime, source: str) -> tuple[Bind, ...]:
-        return tuple(sorted(self._check(_present(*runtime.copies, *_ALWAYS_COPIED), f"runtimes.{name}.copies", source)))
+        return tuple(sorted(self._check(_present(*runtime.copies, *ALWAYS_COPIED), f"runtimes.{name}.copies", source)))
+
+    def forbids(self, path: str) -> bool:
+        """Judges by the path alone."""
+        parts = path.split("/")
+        is_named = any(part in _FORBIDDEN_NAMES for part in parts) or parts[-1] in _FORBIDDEN_FILES
+        return is_named or any(_overlap(path, tree) for tree in self._trees)
 
     def _check(self, paths: list[str], key: str, source: str) -> set[Bind]:
         for path in paths:
@@ -103,6 +114,8 @@ class MountPolicy:
             yield from _search(real, _USR_SCAN_DEPTH if real == "/usr" else None)
         elif os.path.exists(real) and not os.path.isfile(real):
             yield real, "a socket, pipe or device"
+        else:
+            yield from ((real, _FORBIDDEN_FILES[name]) for name in _FORBIDDEN_FILES.keys() & {os.path.basename(real)})
 
 
 def _present(*patterns: str) -> list[str]:
@@ -124,6 +137,8 @@ def _search(top: str, depth: int | None) -> Iterator[tuple[str, str]]:
             elif entry.is_dir(follow_symlinks=False):
                 if level != depth:
                     pending.append((entry.path, level + 1))
+            elif entry.name in _FORBIDDEN_FILES:
+                yield entry.path, _FORBIDDEN_FILES[entry.name]
             elif not entry.is_symlink() and not entry.is_file():
                 yield entry.path, "a socket, pipe or device"
 

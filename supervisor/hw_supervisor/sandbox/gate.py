@@ -14,10 +14,8 @@ from hw_spec.reasons import Reason
 from hw_supervisor import linux
 from hw_supervisor.policy.caps import CAP_MARGIN_BYTES
 from hw_supervisor.policy.endings import Ending
-from hw_supervisor.policy.profile import TMPFS_PATHS
 
 _CREDENTIALS = struct.Struct("iII")
-_SHOWN = 2 + len(TMPFS_PATHS)
 _ANSWER_SECONDS = 30
 _NO_CAPABILITIES = ["0" * 16]
 
@@ -43,14 +41,15 @@ class Gate:
     orders: socket.socket
 
     @classmethod
-    def receive(cls, control: socket.socket, orders: socket.socket) -> Self | None:
+    def receive(cls, control: socket.socket, orders: socket.socket, tmpfs_count: int) -> Self | None:
         """Reads `ready`. None if the sandbox ended without saying it."""
-        room = socket.CMSG_SPACE(_CREDENTIALS.size) + socket.CMSG_SPACE(4 * _SHOWN)
+        shown = 2 + tmpfs_count
+        room = socket.CMSG_SPACE(_CREDENTIALS.size) + socket.CMSG_SPACE(4 * shown)
         line, ancillary, _, _ = control.recvmsg(32, room, socket.MSG_CMSG_CLOEXEC)
         parts = {kind: data for _, kind, data in ancillary}
         fds = array.array("i", parts.get(socket.SCM_RIGHTS, b"")).tolist()
         try:
-            if line.startswith(b"ready ") and len(fds) == _SHOWN:
+            if line.startswith(b"ready ") and len(fds) == shown:
                 pid, uid, _ = _CREDENTIALS.unpack(parts[socket.SCM_CREDENTIALS])
                 abi = int(line.removeprefix(b"ready "))
                 gate = cls(pid, uid, linux.pidfd(pid), abi, fds[0], fds[1], tuple(fds[2:]), orders)

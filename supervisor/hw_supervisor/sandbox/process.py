@@ -85,13 +85,13 @@ class Sandbox:
         """Makes `await_gate` or `wait` return early."""
         os.write(self._alarm, (1).to_bytes(8, "little"))
 
-    def await_gate(self) -> Gate | None:
+    def await_gate(self, tmpfs_count: int) -> Gate | None:
         """Waits until sandbox-init says `ready`. None if the sandbox ends or hangs instead, or after a `wake`."""
         watch = select.poll()
         for fd in (self._alarm, self._control.fileno()):
             watch.register(fd, select.POLLIN)
         if self._control.fileno() in dict(watch.poll(_LAUNCH_SECONDS * 1000)):
-            self._gate = Gate.receive(self._control, self._gate_socket)
+            self._gate = Gate.receive(self._control, self._gate_socket, tmpfs_count)
         return self._gate
 
     def launch_failure(self) -> Ending:

@@ -16,8 +16,8 @@ from hw_supervisor.scheduling.cleanups import Cleanups
 
 log = logging.getLogger(__name__)
 
-#: A runtime and a workspaceMaxBytes: all that an operation can choose about its sandbox's profile.
-Shape = tuple[str | None, int]
+#: A runtime, a workspaceMaxBytes and the processors in /sys: all that an operation can choose about its profile.
+Shape = tuple[str | None, int, int | None]
 
 #: The default shape, and those that were used last.
 _SHAPES_MAX = 6
@@ -31,7 +31,7 @@ _BACKOFF_SECONDS = 2
 
 
 def _shape(profile: Profile) -> Shape:
-    return profile.runtime, profile.workspace_max_bytes
+    return profile.runtime, profile.workspace_max_bytes, profile.processors
 
 
 class Pool:
