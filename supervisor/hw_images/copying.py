@@ -15,6 +15,7 @@ from hw_spec.text import quoted
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _DEPTH_MAX, _PATH_MAX_BYTES, _PIECE_BYTES = 100, 2048, 8 << 20
+_FOR_KEYS = (".gnupg", ".ssh")
 #: The sandbox has its own of these places, and the rest are the secrets of the machine that built the image.
 LEFT_OUT = re.compile(
     r"/(dev|proc|run|runtime|sys|tmp|workspace|var/tmp|etc/g?shadow-?|etc/ssl/private|etc/ssh/ssh_host_[^/]*)"
@@ -59,6 +60,8 @@ class Copy:
         if self._left_out and self._left_out.fullmatch(path):
             with contextlib.suppress(OSError):
                 self.remarks[f"left out {path}"] += not stat.S_ISDIR(mode) or _has_entries(parent, name)
+        elif stat.S_ISDIR(mode) and name in _FOR_KEYS and not _has_entries(parent, name):
+            pass  # Debian makes it for root, and the battery's search would report it
         elif stat.S_ISDIR(mode):
             self.budget.take(0)
             self._folder(os.open(name, _FOLDER, dir_fd=parent), path)

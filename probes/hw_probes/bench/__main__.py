@@ -2,7 +2,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from hw_probes.bench import costs, folders, launch, neighbours, network, plot, scale, sessions
+from hw_probes.bench import costs, folders, images, launch, neighbours, network, plot, scale, sessions
 from hw_probes.bench.timing import report
 from hw_probes.bench.verify import verify_microseconds
 
@@ -17,6 +17,7 @@ PARTS: dict[str, Callable[[], object]] = {
     "scale": scale.tenfold,
     "files": scale.large_run,
     "folders": folders.lasting,
+    "images": images.against_binds,
     "calls": sessions.calls,
     "idle-sessions": sessions.idle,
     "floods": neighbours.floods,

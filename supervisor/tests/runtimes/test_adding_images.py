@@ -74,6 +74,7 @@ def test_the_same_bytes_have_one_digest_whatever_their_times_modes_and_links(add
     os.utime(copy_of_debian / "etc/services", (1, 1))
     (copy_of_debian / "etc/services").chmod(0o600)
     (copy_of_debian / "usr/bin/id").chmod(0o4750)
+    (copy_of_debian / "home/.ssh").mkdir()
     os.link(copy_of_debian / "usr/bin/cat", copy_of_debian / "tmp/left-out")
     assert add(root, copy_of_debian) == digest
     assert (tree_of(root, digest) / "etc/services").stat().st_mtime == 1
