@@ -121,3 +121,9 @@ pub fn i386_call() Report {
 pub fn perf_event() Report {
     return .of(linux.syscall5(.perf_event_open, 0, 0, 0, 0, 1 << 20));
 }
+
+/// FLAGS: asks for a filter with those flags, and gives none. With a listener of its own it could let refused calls through.
+pub fn add_filter() Report {
+    const set_mode_filter = 1;
+    return .of(linux.syscall3(.seccomp, set_mode_filter, a.number(0, 1 << 40), bad_address));
+}

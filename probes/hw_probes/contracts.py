@@ -13,6 +13,7 @@ from hw_spec.limits import KIB, MIB
 OK = Expect("OK")
 _HIGH_BIT = 1 << 32
 _TIOCSTI = 0x5412
+_NEW_LISTENER = 8
 
 
 def _filtered(
@@ -151,6 +152,8 @@ _SYSCALLS = (
     _filtered("unshare", "unshare", "unshare", "EINVAL"),
     _filtered("clone-namespace", "unshare", "clone_namespace", "EINVAL"),
     _filtered("clone3", "unshare", "clone3", "EINVAL", answer="ENOSYS"),
+    _filtered("own-listener", "seccomp-listener", f"add_filter {_NEW_LISTENER}", "EFAULT"),
+    _filtered("own-listener-high-bit", "high-argument-bits", f"add_filter {_NEW_LISTENER | _HIGH_BIT}", "EFAULT"),
     _filtered("bpf", "bpf", "bpf", "E2BIG"),
     _filtered("perf-event", "perf", "perf_event", "EINVAL"),
     _filtered("io-uring", "io-uring", "io_uring", "EBADF"),
