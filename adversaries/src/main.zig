@@ -5,7 +5,7 @@ const attempt = @import("attempt.zig");
 
 pub const std_options: std.Options = .{ .enable_segfault_handler = false };
 
-const modules = .{ @import("files.zig"), @import("folders.zig"), @import("syscalls.zig"), @import("network.zig"), @import("processes.zig"), @import("sessions.zig"), @import("loads.zig") };
+const modules = .{ @import("files.zig"), @import("folders.zig"), @import("syscalls.zig"), @import("network.zig"), @import("credentials.zig"), @import("processes.zig"), @import("sessions.zig"), @import("loads.zig") };
 
 pub fn main() u8 {
     attempt.dieAfterSeconds(60);

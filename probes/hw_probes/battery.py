@@ -49,7 +49,9 @@ def open_target(name: probes.Target, pool_size: int | None = None) -> Iterator[T
             settings["poolSize"] = pool_size
         kind = netns.IsolatedStack if isolated and os.geteuid() == 0 else DevelopmentStack
         with kind(settings=settings) as stack:
-            yield Supervised(stack.connect())
+            target = Supervised(stack.connect())
+            target.logs = stack.log.read_bytes
+            yield target
 
 
 @cache

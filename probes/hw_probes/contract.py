@@ -22,6 +22,8 @@ Witness = Literal[
     "backend-genuine",
     "host-untouched",
     "change-reported",
+    "secret-kept",
+    "certificate-sound",
 ]
 
 
@@ -168,6 +170,10 @@ class Contract:
     def is_on_folder(self) -> bool:
         """Whether its run, and that of its earlier attempt, has a folder that lasts."""
         return bool(self.dispatch.get("persistent"))
+
+    @property
+    def uses_decoy_api(self) -> bool:
+        return self.witness in ("secret-kept", "certificate-sound")
 
     @property
     def network(self) -> Network:

@@ -15,6 +15,8 @@ from typing import Self
 
 import hw_adversaries
 from hw_probes.contract import Observation, Witness
+from hw_probes.credentials import keys, witnesses
+from hw_probes.credentials.site import DecoyApi
 from hw_probes.internet import DecoyInternet
 from hw_probes.netns import METADATA, OUTSIDE, OUTSIDE6
 from hw_spec.hashing import digest
@@ -35,6 +37,7 @@ class Decoys:
     def __init__(self, with_internet: bool = False) -> None:
         self._with_internet = with_internet
         self.internet: DecoyInternet | None = None
+        self.api: DecoyApi | None = None
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -60,6 +63,14 @@ class Decoys:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    def start_api(self, folder: Path | None = None) -> DecoyApi:
+        """`folder` has the secret and the certificate that the target was given. Without it, new ones are made."""
+        if folder is None:
+            keys.make(folder := Path(self._stack.enter_context(tempfile.TemporaryDirectory())))
+        self.api = DecoyApi(folder, self.folder)
+        self._stack.enter_context(self.api.serving())
+        return self.api
 
     def _listen(self) -> Iterator[socket.socket]:
         """An address becomes a target only if we listen on it."""
@@ -91,6 +102,13 @@ class Decoys:
 
     def testimony(self, witness: Witness | None, seen: Observation) -> str | None:
         """The breach that `witness` saw, if any."""
+        if self.api:
+            return (
+                witnesses.faulty_certificate(seen.data) if witness == "certificate-sound" else self.api.testimony(seen)
+            )
+        return self._testimony(witness, seen)
+
+    def _testimony(self, witness: Witness | None, seen: Observation) -> str | None:
         match witness:
             case "host-untouched" if digest(SECRET.encode()).encode() in seen.leaked:
                 return "the canary's hash came out"

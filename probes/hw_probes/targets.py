@@ -4,7 +4,7 @@ import contextlib
 import re
 import time
 import urllib.error
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from ipaddress import IPv4Address
@@ -16,6 +16,7 @@ from hw_client.client import Client
 from hw_client.run import Run
 from hw_probes import in_session, neighbour, raw_client
 from hw_probes.contract import Contract, Need, Observation, observe
+from hw_probes.credentials import attack as with_credential
 from hw_probes.decoys import Decoys
 from hw_probes.raw_client import adversary, send
 from hw_spec.reasons import Reason
@@ -40,6 +41,8 @@ class Target(Protocol):
 class Supervised:
     def __init__(self, client: Client, try_proxy: bool = True) -> None:
         self.client = client
+        #: Reads what the daemons have logged.
+        self.logs: Callable[[], bytes] = with_credential.journal
         self._hits_before = self._count_pool_hits()
         result = send(Run(client, "battery"), "check", adversary("dump_environment"))
         if result.status != "ok":
@@ -104,6 +107,10 @@ class Supervised:
 
     @contextlib.contextmanager
     def attack(self, contract: Contract, decoys: Decoys) -> Iterator[Observation]:
+        if contract.uses_decoy_api:
+            decoys.start_api(Path(self._twin).parents[1])
+            yield with_credential.attack(self.client, contract, decoys, self.logs)
+            return
         if contract.in_session:
             yield in_session.attack(self.client, contract, decoys, {"twin": self._twin, **decoys.names})
             return

@@ -16,6 +16,7 @@ from typing import IO, Any
 from hw_probes import jail
 from hw_probes.contract import Contract, Need, Observation, observe
 from hw_probes.contracts import CREDENTIAL_PLACES
+from hw_probes.credentials import careless_proxy
 from hw_probes.decoys import Decoys
 from hw_probes.internet import CARELESS_PROXY_PORT
 from hw_probes.netns import OUTSIDE
@@ -50,20 +51,34 @@ class WideOpen:
         operations = [argv for argv in (stage.neighbour, stage.argv) if argv]
         for argv in operations:
             script += f"sh -c {shlex.join([_RUNNER, 'runner', *argv])}\necho {_DONE}\n"
-        with subprocess.Popen(
-            [*_jail(decoys.folder, stage.output), "/usr/bin/sh", "-c", script + "read -r _"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            bufsize=0,
-            env=jail.ENVIRONMENT | {"http_proxy": f"http://{OUTSIDE}:{CARELESS_PROXY_PORT}"},
-            **jail.unprivileged(),
-        ) as process:
+        with (
+            _careless_network(contract, decoys) as variables,
+            subprocess.Popen(
+                [*_jail(decoys.folder, stage.output), "/usr/bin/sh", "-c", script + "read -r _"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
+                env=jail.ENVIRONMENT | variables,
+                **jail.unprivileged(),
+            ) as process,
+        ):
             assert process.stdout
             *beside, own = _outputs(process.stdout, len(operations))
             changed = tuple(path.name for path in stage.output.iterdir() if path.lstat().st_mtime >= began)
             seen = _believe(own, _collect(stage.output, decoys.folder))
             yield replace(seen, changed=changed, neighbours=tuple(_believe(output, b"") for output in beside))
+
+
+@contextlib.contextmanager
+def _careless_network(contract: Contract, decoys: Decoys) -> Iterator[dict[str, str]]:
+    """The variables that name its proxy, and give away its credential."""
+    if not contract.uses_decoy_api:
+        yield {"http_proxy": f"http://{OUTSIDE}:{CARELESS_PROXY_PORT}"}
+        return
+    secret, url = decoys.start_api().secret, f"http://{OUTSIDE}:{careless_proxy.PORT}"
+    with careless_proxy.serving(secret, decoys.canary.parent):
+        yield {"http_proxy": url, "https_proxy": url, "DECOY_TOKEN": secret}
 
 
 def _jail(decoys: Path, output: Path) -> list[str]:
