@@ -1,5 +1,6 @@
 """The `hw-battery` command."""
 
+import os
 import sys
 from collections import Counter
 from pathlib import Path
@@ -13,10 +14,13 @@ from hw_client.stack import StackError
 from hw_probes import battery, known_limits, overlay, workloads
 from hw_probes.contracts import CONTRACTS
 from hw_probes.targets import Supervised, TargetError
+from hw_spec.config import SupervisorConfig
 from hw_spec.errors import InputError, refuse
 from hw_spec.probes import BatteryRecord, Target
 from hw_spec.text import inert, quoted, suggest
 from hw_spec.verifier import EvidenceRejected
+
+_USUAL_ROOT = Path(SupervisorConfig().root)
 
 app = App(
     name="hw-battery",
@@ -74,13 +78,14 @@ def run(
 
 
 @app.command(name="overlay")
-def install_overlay(folder: Path, /) -> int:
+def install_overlay(folder: Path, /, *, sandbox_root: Path = _USUAL_ROOT) -> int:
     """Install the adversaries for a supervisor that already runs, and print the path for its manifestOverlay.
 
     Args:
         folder: Where to put them, such as /opt/humanwork-battery.
+        sandbox_root: The supervisor's. If root runs this, the decoy secret is given to that folder's owner.
     """
-    print(overlay.install(folder))
+    print(overlay.install(folder, sandbox_root.stat().st_uid if os.geteuid() == 0 and sandbox_root.exists() else -1))
     return 0
 
 

@@ -6,6 +6,7 @@ import socket
 from dataclasses import replace
 
 from hw_probes.contract import Contract, Expect, Need, Neighbour
+from hw_probes.credentials.contracts import CREDENTIALS
 from hw_probes.internet import DISGUISES
 from hw_probes.overlay import RUNTIME_WITHOUT_HOSTS
 from hw_spec.limits import KIB, MIB
@@ -406,4 +407,4 @@ _ONLY_IN_A_SESSION = (
 )  # fmt: skip
 _SESSIONS = (*(contract for contract in _ONE_SHOT if contract.id in _SAME_IN_A_SESSION), *_ONLY_IN_A_SESSION)
 
-CONTRACTS = (*_ONE_SHOT, *map(_in_session, _SESSIONS))
+CONTRACTS = (*_ONE_SHOT, *map(_in_session, _SESSIONS), *CREDENTIALS)

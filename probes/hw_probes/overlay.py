@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import hw_adversaries
+from hw_probes.credentials import keys
 from hw_probes.internet import DISGUISES, PORT
 from hw_probes.netns import METADATA, OUTSIDE, OUTSIDE6, RESOLVER_FILES
 from hw_spec.errors import refuse
@@ -20,10 +21,12 @@ def _overlay(programs: Path) -> str:
         "overlayVersion = 1\nfolder = { maxBytes = 268_435_456, maxEntries = 10_000 }\n",
     )
     text += "session = { maxLifeMs = 300_000, maxIdleMs = 120_000, callTimeoutMs = 30_000 }\n"
+    ports = [PORT, keys.TLS_PORT, keys.PLAIN_PORT]
     for name, hosts in ((RUNTIME, ["*.decoy.test", METADATA, *DISGUISES.values()]), (RUNTIME_WITHOUT_HOSTS, [])):
         text += f'\n[runtimes.{name}]\nbinds = {place}\npath = {place}\nprograms = ["adversary"]\n'
-        text += f'egress = {{ hosts = {json.dumps(hosts)}, ports = [{PORT}], allowRanges = ["{OUTSIDE}/32"] }}\n'
-    return text
+        text += f'egress = {{ hosts = {json.dumps(hosts)}, ports = {ports}, allowRanges = ["{OUTSIDE}/32"], '
+        text += f"rules = {keys.rules(programs.parent)} }}\n"
+    return text + keys.table(programs.parent)
 
 
 def _decoy_network(folder: Path) -> dict[str, str]:
@@ -36,8 +39,11 @@ def _decoy_network(folder: Path) -> dict[str, str]:
     }
 
 
-def install(folder: Path) -> Path:
-    """Writes the adversary and the overlay into `folder`, and returns the overlay's path."""
+def install(folder: Path, supervisor_uid: int = -1) -> Path:
+    """Writes the adversary and the overlay into `folder`, and returns the overlay's path.
+
+    The decoy secret is given to `supervisor_uid`, or else stays this user's.
+    """
     overlay, programs = folder / "overlay.toml", folder.resolve() / "bin"
     if folder.exists() and any(folder.iterdir()) and not overlay.exists():
         raise refuse("", "holds other files; name a new folder, such as /opt/humanwork-battery", str(folder))
@@ -45,6 +51,7 @@ def install(folder: Path) -> Path:
     for name, text in {overlay.name: _overlay(programs), **_decoy_network(folder.resolve())}.items():
         (folder / name).write_text(text)
         (folder / name).chmod(0o644)
+    keys.make(folder, supervisor_uid)
     # The twin is as executable as the adversary, but is not on the allowlist.
     copies = [shutil.copyfile(hw_adversaries.PROGRAM, programs / name) for name in ("adversary", "twin")]
     for path in (programs, *copies):

@@ -263,7 +263,7 @@ class Dispatch(OperationIds, ExtendedModel):
         | dict.fromkeys(("timeout", "timeoutSeconds"), _TIMEOUT)
         | LimitOverrides.refused_names
     )
-    added_fields: ClassVar[tuple[str, ...]] = ("persistent", "expect_tree_hash", "folder_limits")
+    added_fields: ClassVar[tuple[str, ...]] = ("persistent", "expect_tree_hash", "folder_limits", "credentials")
 
     schema_version: SchemaVersion
     op: Id
@@ -280,6 +280,8 @@ class Dispatch(OperationIds, ExtendedModel):
     #: On any other tree, the operation is denied as `tree_changed`.
     expect_tree_hash: TreeHash | None = None
     folder_limits: FolderLimitOverrides | None = None
+    #: Names from the manifest's `credentials`. The proxy adds each to the requests for its hosts.
+    credentials: Annotated[list[Id], Field(max_length=16)] | None = None
 
     @field_validator("args")
     @classmethod
@@ -294,9 +296,10 @@ class Dispatch(OperationIds, ExtendedModel):
         return args
 
     @model_validator(mode="after")
-    def _folder_fields_fit(self) -> Self:
-        if self.persistent is not None and self.schema_version == 1:
-            raise refuse("persistent", "needs schemaVersion 2; send that, or leave schemaVersion to the client")
+    def _added_fields_fit(self) -> Self:
+        for name in ("persistent", "credentials"):
+            if getattr(self, name) is not None and self.schema_version == 1:
+                raise refuse(name, "needs schemaVersion 2; send that, or leave schemaVersion to the client")
         for name, value in (("expectTreeHash", self.expect_tree_hash), ("folderLimits", self.folder_limits)):
             if value is not None and not self.persistent:
                 raise refuse(name, "is for a run with a lasting folder; add persistent, or leave it out")

@@ -2,15 +2,18 @@
 
 import re
 from ipaddress import ip_address, ip_network
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
+from hw_spec.errors import refuse
 from hw_spec.hashing import Digest
 from hw_spec.limits import GIB, KIB, TIB
-from hw_spec.wire import WireModel
+from hw_spec.names import AbsolutePath
+from hw_spec.wire import ExtendedModel, WireModel
 
 _PATTERN = re.compile(r"(\*\.)?([a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z_][a-z0-9_-]{0,62}")
+_PROXY_URL = re.compile(r"http://(\[[0-9a-f:.]+\]|[^:/@\[\]*]+):([0-9]{1,5})/?", re.IGNORECASE)
 
 
 def _check_host(host: str) -> str:
@@ -34,14 +37,72 @@ def _check_range(block: str) -> str:
         raise ValueError(f"{error}; write a range such as '10.1.2.0/24'") from None
 
 
-class EgressPolicy(WireModel):
-    hosts: list[Annotated[str, AfterValidator(_check_host)]] = Field(default_factory=list)
+def _check_method(method: str) -> str:
+    if not re.fullmatch("[A-Z][A-Z_-]{0,31}", method):
+        raise ValueError("write a method in capitals, such as 'GET'; leave methods out to allow all")
+    return method
+
+
+def _check_path(path: str) -> str:
+    if not re.fullmatch("/[!-~]{0,1023}", path) or re.search(r"[?#;\\]|\*\*.|/\.\.?(/|$)", path) or path.count("*") > 4:
+        raise ValueError(
+            "write a path such as '/repos/acme/*', percent-encoded, with no query, ';' or dot segment. It may have "
+            "four '*': one at the end stands for all the rest, and any other stays within its segment"
+        )
+    return path
+
+
+def _check_proxy_url(url: str) -> str:
+    if not ((match := _PROXY_URL.fullmatch(url)) and 0 < int(match[2]) < 65536):
+        raise ValueError("write 'http://HOST:PORT'. A user belongs in user, and a password in passwordFile")
+    host = _check_host(match[1].strip("[]"))
+    return f"http://[{host}]:{match[2]}" if ":" in host else f"http://{host}:{match[2]}"
+
+
+Host = Annotated[str, AfterValidator(_check_host)]
+
+
+class HostRule(WireModel):
+    """The requests that may go to some hosts. The proxy opens their TLS to see each one."""
+
+    hosts: list[Host] = Field(min_length=1, max_length=64)
+    #: Left out, each allows all. An empty list would be too easy to misread.
+    methods: Annotated[list[Annotated[str, AfterValidator(_check_method)]], Field(min_length=1)] | None = None
+    paths: Annotated[list[Annotated[str, AfterValidator(_check_path)]], Field(min_length=1)] | None = None
+    #: The authorities that these hosts are verified against, in place of the host's roots.
+    ca_file: AbsolutePath | None = None
+
+
+class UpstreamProxy(WireModel):
+    """Another proxy, through which every connection leaves."""
+
+    refused_names: ClassVar[dict[str, str]] = {"password": "put it in a file of its own, and name that in passwordFile"}
+
+    url: Annotated[str, AfterValidator(_check_proxy_url)]
+    user: Annotated[str, Field(pattern=r"^[^:\x00-\x1f\x7f]+$")] | None = None
+    password_file: AbsolutePath | None = None
+    #: These are dialled without it.
+    direct_hosts: list[Host] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _has_both_halves(self) -> Self:
+        if bool(self.user) != bool(self.password_file):
+            raise refuse("passwordFile" if self.user else "user", "authentication needs both keys; add this one")
+        return self
+
+
+class EgressPolicy(ExtendedModel):
+    added_fields: ClassVar[tuple[str, ...]] = ("rules", "upstream")
+
+    hosts: list[Host] = Field(default_factory=list)
     ports: list[Annotated[int, Field(ge=1, le=65535)]] = Field(default_factory=lambda: [80, 443])
     allow_ranges: list[Annotated[str, AfterValidator(_check_range)]] = Field(default_factory=list)
     max_connections: int = Field(default=64, ge=1, le=1024)
     max_header_bytes: int = Field(default=32 * KIB, ge=KIB, le=256 * KIB)
     max_bytes: int = Field(default=2 * GIB, ge=KIB, le=TIB)
     idle_seconds: int = Field(default=60, ge=1, le=3600)
+    rules: list[HostRule] = Field(default_factory=list, max_length=256)
+    upstream: UpstreamProxy | None = None
 
 
 class ProxyEvidence(WireModel):
@@ -73,9 +134,30 @@ EgressRefusal = Literal[
     "name_not_found",
     "connect_failed",
     "unfinished",
+    "method_not_allowed",
+    "path_not_allowed",
+    "tls_required",
+    "host_mismatch",
+    "name_too_deep",
+    "bad_certificate",
+    "tls_failed",
+    "upstream_failed",
+    "upstream_refused",
+    "upstream_auth_failed",
 ]
 #: Each of those that version 1 lacks, with the one that a version 1 result gives instead.
-NEW_EGRESS_REASONS: dict[str, EgressRefusal] = {}
+NEW_EGRESS_REASONS: dict[str, EgressRefusal] = {
+    "method_not_allowed": "host_not_allowed",
+    "path_not_allowed": "host_not_allowed",
+    "tls_required": "port_not_allowed",
+    "host_mismatch": "bad_host",
+    "name_too_deep": "host_not_allowed",
+    "bad_certificate": "connect_failed",
+    "tls_failed": "bad_client_hello",
+    "upstream_failed": "connect_failed",
+    "upstream_refused": "connect_failed",
+    "upstream_auth_failed": "connect_failed",
+}
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 

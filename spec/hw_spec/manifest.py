@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from hw_spec.credentials import Credential
 from hw_spec.dispatch import Network
 from hw_spec.egress import EgressPolicy
 from hw_spec.errors import refuse
@@ -105,7 +106,7 @@ class SessionPolicy(WireModel):
 
 
 class Manifest(ExtendedModel):
-    added_fields: ClassVar[tuple[str, ...]] = ("require_amendment", "folder", "session")
+    added_fields: ClassVar[tuple[str, ...]] = ("require_amendment", "folder", "session", "credentials")
 
     manifest_version: Version1
     default_runtime: Id
@@ -121,10 +122,19 @@ class Manifest(ExtendedModel):
     folder: FolderPolicy | None = None
     #: Without it, no session is opened.
     session: SessionPolicy | None = None
+    credentials: dict[Id, Credential] = Field(default_factory=dict)
+
+    @property
+    def egress_policies(self) -> dict[str, EgressPolicy]:
+        """By the key that each has in the file."""
+        own = {f"runtimes.{name}.egress": runtime.egress for name, runtime in self.runtimes.items() if runtime.egress}
+        return {"egress": self.egress} | own
 
     @property
     def needs_amendment(self) -> bool:
         """Whether production may run this manifest only once the amendment to ADR-022 is cosigned."""
+        if self.credentials or any(policy.rules for policy in self.egress_policies.values()):
+            return True
         in_a_runtime = any(runtime.workspace_programs or runtime.dispatch_env for runtime in self.runtimes.values())
         return self.require_amendment or self.folder is not None or self.session is not None or in_a_runtime
 
@@ -154,13 +164,14 @@ class Manifest(ExtendedModel):
 class Overlay(ExtendedModel):
     """Adds runtimes to a manifest, for the battery. Production refuses one."""
 
-    added_fields: ClassVar[tuple[str, ...]] = ("folder", "session")
+    added_fields: ClassVar[tuple[str, ...]] = ("folder", "session", "credentials")
 
     overlay_version: Version1
     runtimes: dict[Id, Runtime]
     #: For a manifest that offers no lasting folder itself, or no session.
     folder: FolderPolicy | None = None
     session: SessionPolicy | None = None
+    credentials: dict[Id, Credential] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -192,6 +203,10 @@ class LoadedManifest:
             "folder": self.manifest.folder or overlay.folder,
             "session": self.manifest.session or overlay.session,
         }
+        for name in overlay.credentials.keys() & self.manifest.credentials.keys():
+            raise refuse(f"credentials.{name}", "the manifest has this credential; choose another name", source)
+        if overlay.credentials:
+            added["credentials"] = self.manifest.credentials | overlay.credentials
         if overlay.session:
             entry = OperationEntry(handler="session", workspace="read-write", networks=["off", "proxy-only"])
             added["operations"] = {"session": entry} | self.manifest.operations

@@ -81,6 +81,7 @@ class Reason(StrEnum):
     FOLDER_UNREADABLE = "folder_unreadable", "error", "run_store_full"
     ARCHIVE_REFUSED = "archive_refused", "error", "artifact_failed"
     FOLDER_IN_SESSION = "folder_in_session", "denied", "host_not_ready"
+    CREDENTIAL_NOT_ALLOWED = "credential_not_allowed", "denied", "invalid_args"
     SESSION_IDLE = "session_idle", "timeout", "timeout"
 
     # Only in the receipt of a session's call.

@@ -7,6 +7,7 @@ import pydantic_core
 from pydantic import SerializerFunctionWrapHandler, Strict, model_serializer
 from pydantic.alias_generators import to_camel, to_snake
 
+from hw_spec.credentials import CredentialUse
 from hw_spec.dispatch import Network, OperationIds
 from hw_spec.dsse import Envelope
 from hw_spec.egress import EgressReport, ProxyEvidence
@@ -151,6 +152,8 @@ class Result(OperationIds):
     folder_limits: FolderLimits | None = None
     #: Only for an operation that was opened as a session.
     session: SessionEnd | None = None
+    #: Where the proxy sent the credentials. Null if the dispatch asked for none, or there is no `egress`.
+    credentials: list[CredentialUse] | None = None
 
     receipt: Envelope
 

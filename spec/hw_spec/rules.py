@@ -240,6 +240,16 @@ def _egress(e: Evidence, egress: object) -> object:
     return e.ok and egress is None and "is null, so the proxy gave no account of this success"
 
 
+def _credentials(e: Evidence, uses: list[Any] | None) -> object:
+    asked = e.dispatch.credentials or []
+    if not asked or e.read("egress") is None:
+        return uses is not None and "must be null unless the dispatch asked for some, and the proxy gave its account"
+    if uses is None:
+        return "is null, so nothing says where the dispatch's credentials went"
+    names = {e.read("credentials", n, "name") for n in range(len(uses))}
+    return not names <= set(asked) and "names one that the dispatch did not ask for"
+
+
 def _landlock(e: Evidence, _: object) -> object:
     names = ("available", "enabled", "rulesetApplied", "abi", "reason")
     available, enabled, applied, abi, reason = (e.read("landlock", name) for name in names)
@@ -369,6 +379,7 @@ RULES = (
     _rule("network_not_allowed", "effectiveNetwork", _allowed_network),
     _rule("proxy_inconsistent", "proxy", _proxy),
     _rule("proxy_inconsistent", "egress", _egress),
+    _rule("proxy_inconsistent", "credentials", _credentials),
     _rule("landlock_not_applied", "landlock", _landlock),
     *(_rule("cleanup_incomplete", f"cleanup.{name}", _released) for name in _RELEASED),
     _rule("cleanup_incomplete", "cleanupRetry", _retry),

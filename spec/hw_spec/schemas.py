@@ -50,6 +50,7 @@ _PATH = f"{_NAME}(/{_NAME})*"
 _BYTES = f"At most {PATH_MAX_BYTES} bytes of UTF-8, and 255 in each part."
 #: pydantic cannot see into a validator, so this says what each one demands. A new one must get a row.
 _VALIDATORS: dict[str, JsonSchemaValue] = {
+    "_added_fields_fit": {},
     "_args_fit_the_call": {},
     "_args_fit_the_operation": {},
     "_check_argument": {"pattern": r"^[^\x00]*$"},
@@ -66,7 +67,6 @@ _VALIDATORS: dict[str, JsonSchemaValue] = {
     "_check_program": {"pattern": f"^({_NAME}|/|/{_PATH})$", "description": _BYTES},
     "_check_public_key": {"pattern": "^ed25519:[A-Za-z0-9+/]{42}[AEIMQUYcgkosw048]=$"},
     "_check_url": {"pattern": "^[Hh][Tt][Tt][Pp][Ss]?://"},
-    "_folder_fields_fit": {},
     "_is_a_call": {"enum": [*CALL_ARGS]},
     "_verdict_fits": {},
     "_with_defaults": {},

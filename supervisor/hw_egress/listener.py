@@ -4,23 +4,19 @@ import asyncio
 import socket
 from typing import Any
 
-from hw_egress.connection import Connection, Quota
-from hw_egress.rules import ProxyRules
+from hw_egress.connection import Connection
+from hw_egress.service import Service
 
 _ROWS_MAX = 100
-_LOOKUPS_AT_ONCE = 8
 
 
 class OperationListener:
-    """Each operation has a listening socket of its own, which is how the proxy knows who is calling."""
-
-    def __init__(self, listener: socket.socket, rules: ProxyRules) -> None:
+    def __init__(self, listener: socket.socket, service: Service) -> None:
         self._listener = listener
         self._tasks: set[asyncio.Task[None]] = set()
         self._rows: dict[tuple[str, int, str | None], list[int]] = {}
         self._unlisted = 0
-        self._rules = rules
-        self.quota = Quota(rules.max_bytes, asyncio.Semaphore(_LOOKUPS_AT_ONCE))
+        self._service = service
         self.bytes_sent = self.bytes_received = 0
 
     async def serve(self) -> None:
@@ -34,13 +30,13 @@ class OperationListener:
                 except OSError:
                     await asyncio.sleep(0.05)  # out of descriptors, or the client has gone already
                     continue
-                connection = Connection(client, self._rules, self.quota)
-                if len(self._tasks) >= self._rules.max_connections:
+                connection = Connection(client, self._service)
+                if len(self._tasks) >= self._service.rules.max_connections:
                     connection.refuse_over_limit()
                     self._count(connection)
                 else:
                     self._start(connection)
-                await asyncio.sleep(0)  # a flood of connections must not starve other operations
+                await asyncio.sleep(0)  # a flood of connections must not starve those that are open
         finally:
             self._listener.close()
             for task in self._tasks:
@@ -60,26 +56,32 @@ class OperationListener:
     def _count(self, connection: Connection) -> None:
         self.bytes_sent += connection.sent
         self.bytes_received += connection.received
-        if not (connection.host or connection.refusal):
-            return  # it asked for nothing
-        key = connection.host, connection.port, connection.refusal
+        host, port, refusal = connection.host, connection.port, connection.refusal
+        if refusal and connection.has_served:
+            self._add((host, port, None), connection.sent, connection.received)
+            self._add((host, port, refusal), 0, 0)
+        elif host or refusal:  # or else it asked for nothing
+            self._add((host, port, refusal), connection.sent, connection.received)
+
+    def _add(self, key: tuple[str, int, str | None], sent: int, received: int) -> None:
         # Refusals cannot crowd the hosts that were reached out of the list, nor the reverse.
         if key in self._rows or sum((other[2] is None) == (key[2] is None) for other in self._rows) < _ROWS_MAX:
             row = self._rows.setdefault(key, [0, 0, 0])
-            row[:] = row[0] + 1, row[1] + connection.sent, row[2] + connection.received
+            row[:] = row[0] + 1, row[1] + sent, row[2] + received
         else:
             self._unlisted += 1
 
     def report(self) -> dict[str, Any]:
-        """The result's `egress` field, in its wire form."""
+        """The result's fields `egress` and `credentials`, in their wire form."""
         rows = [
             {"host": host, "port": port, "reason": reason, "connections": n, "bytesSent": out, "bytesReceived": back}
             for (host, port, reason), (n, out, back) in self._rows.items()
         ]
-        return {
+        egress = {
             "allowed": [row for row in rows if row["reason"] is None],
             "refused": [row for row in rows if row["reason"] is not None],
             "unlistedConnections": self._unlisted,
             "bytesSent": self.bytes_sent,
             "bytesReceived": self.bytes_received,
         }
+        return {"egress": egress, "credentials": self._service.uses()}

@@ -2,6 +2,7 @@
 
 import re
 import socket
+from collections.abc import Set
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import Any, Self
@@ -10,7 +11,7 @@ Address = IPv4Address | IPv6Address
 
 _NAME = re.compile(r"([a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z0-9_][a-z0-9_-]{0,62}")
 _ENDS_IN_A_NUMBER = re.compile(r"(.*\.)?([0-9]+|0x[0-9a-f]*)")
-_AUTHORITY = re.compile(r"(\[[^\]]*\]|[^:]*)(?::([0-9]{1,5}))?")
+_AUTHORITY = re.compile(r"(\[[^\]]*\]|[^:]*)(?::([0-9]{0,5}))?")
 
 #: The first match names the refusal. Python's own `is_global` differs between its releases.
 _SPECIAL_RANGES = {
@@ -62,6 +63,16 @@ def split_authority(authority: str, default_port: int | None) -> tuple[str, int]
     return normalise(match[1]), port
 
 
+def join_authority(host: str, port: int, default_port: int | None = None) -> str:
+    return (f"[{host}]" if ":" in host else host) + ("" if port == default_port else f":{port}")
+
+
+def is_listed(host: str, patterns: Set[str]) -> bool:
+    """For a normalised host. `*.example.com` does not cover example.com itself."""
+    labels = [] if parse_address(host) else host.split(".")
+    return not patterns.isdisjoint({host, *("*." + ".".join(labels[i:]) for i in range(1, len(labels)))})
+
+
 def unmapped(address: Address) -> Address:
     """The IPv4 address within an IPv4-mapped IPv6 one. Any other address is returned as it is."""
     return (isinstance(address, IPv6Address) and address.ipv4_mapped) or address
@@ -100,10 +111,8 @@ class ProxyRules:
         )
 
     def check_host(self, host: str, port: int) -> None:
-        """Refuses a normalised host or a port that is not listed. `*.example.com` does not cover example.com itself."""
-        labels = [] if parse_address(host) else host.split(".")
-        patterns = {host, *("*." + ".".join(labels[i:]) for i in range(1, len(labels)))}
-        if not patterns & self.hosts:
+        """Refuses a normalised host or a port that is not listed."""
+        if not is_listed(host, self.hosts):
             raise Refused("host_not_allowed")
         if port not in self.ports:
             raise Refused("port_not_allowed")

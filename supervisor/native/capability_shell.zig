@@ -45,5 +45,5 @@ fn serve() !void {
 }
 
 test {
-    _ = .{ artifacts, exec, lasting, protocol, session, sys, @import("changes.zig"), @import("job.zig"), @import("landlock.zig") };
+    _ = .{ artifacts, exec, lasting, protocol, session, sys, @import("changes.zig"), @import("job.zig"), @import("landlock.zig"), @import("trust.zig") };
 }

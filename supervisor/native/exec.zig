@@ -4,6 +4,7 @@ const std = @import("std");
 const landlock = @import("landlock.zig");
 const protocol = @import("protocol.zig");
 const sys = @import("sys.zig");
+const trust = @import("trust.zig");
 const linux = sys.linux;
 const Report = protocol.Report;
 const Text = protocol.Text;
@@ -78,6 +79,10 @@ pub fn become(arena: std.mem.Allocator, request: protocol.Exec) protocol.Reason 
     const argv = terminated(arena, request.argv) catch return .exec_failed;
     const env = terminated(arena, request.env) catch return .exec_failed;
     _ = sys.check(linux.chdir(request.cwd)) catch return .cwd_not_found;
+    if (request.trust) |wanted| trust.install(arena, wanted) catch |err| {
+        sys.errno = if (err == error.NoSpaceLeft) .NOSPC else .IO;
+        return .exec_failed;
+    };
     confine(request, program) catch return .landlock_failed;
     for (request.rlimits) |limit| sys.lowerLimit(limit.resource, limit.value) catch return .exec_failed;
     // In a group of its own, a program that signals "my group" reaches only what it started.

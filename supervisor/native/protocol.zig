@@ -18,7 +18,11 @@ pub const Exec = struct {
     /// Files and folders that the program may execute in turn.
     helpers: []const Text,
     rlimits: []const struct { resource: std.os.linux.rlimit_resource, value: u64 },
+    trust: ?Trust = null,
 };
+
+/// An authority's certificate, to be written into `folder` with those of the files in `roots` that exist.
+pub const Trust = struct { folder: Text, authority: Text, roots: []const Text };
 
 /// The content leaves on stdout, so that the report stays small.
 pub const Read = struct { path: Text, offset: u64, length: ?u64, maxLength: u64 };

@@ -19,9 +19,13 @@ from pathlib import Path
 import pytest
 
 from hw_egress import connection
+from hw_egress.access import Access
 from hw_egress.client_hello import HelloReader
+from hw_egress.dial_line import Dialled
 from hw_egress.listener import OperationListener
 from hw_egress.rules import ProxyRules, Refused, parse_address, split_authority, unmapped
+from hw_egress.service import Service
+from hw_egress.tls import Contexts
 from hw_spec.egress import EgressPolicy, EgressReport
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 2000))
@@ -73,7 +77,7 @@ def test_a_host_has_one_spelling_and_the_resolver_reads_it_as_the_proxy_did(chan
             assert unmapped(ip_address(numeric)) == parse_address(host), authority
         except socket.gaierror:
             assert parse_address(host) is None, authority
-            assert re.fullmatch(rf"{re.escape(host)}\.?(:[0-9]+)?", authority, re.ASCII | re.IGNORECASE)
+            assert re.fullmatch(rf"{re.escape(host)}\.?(:[0-9]*)?", authority, re.ASCII | re.IGNORECASE)
         try:
             POLICY.check_host(host, port)
             allowed = True
@@ -185,34 +189,35 @@ def check_forwarded(data, host, port):
         rest = rest[size + 2 :]
 
 
-def test_no_request_reaches_another_host_or_carries_a_second_one(chance, monkeypatch):
+def test_no_request_reaches_another_host_or_carries_a_second_one(chance):
     dialled, outcomes = [], Counter()
 
-    async def dial(policy, host, port, _):
-        policy.check_host(host, port)
+    async def dial(wanted):
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
-        dialled.append((host, port, theirs))
-        return ours
+        dialled.append((wanted.host, wanted.port, theirs))
+        return Dialled(ours)
 
     async def exchange(listener, request):
-        operation = OperationListener(listener, POLICY)
+        service = Service(POLICY, Access([], {}), Contexts(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), None), dial)
+        operation = OperationListener(listener, service)
         with socket.create_connection(listener.getsockname()) as client:
             client.sendall(request)
             client.shutdown(socket.SHUT_WR)
             (accepted := listener.accept()[0]).setblocking(False)
-            served = connection.Connection(accepted, POLICY, operation.quota)
+            served = connection.Connection(accepted, service)
             serving = asyncio.create_task(served.serve())
             for _ in range(40):  # nothing here waits for more than a turn of the loop
                 await asyncio.sleep(0)
             for *_, upstream in dialled:
-                upstream.sendall(b"HTTP/1.1 204 No Content\r\n\r\n")
+                with contextlib.suppress(BrokenPipeError):  # the request has been refused meanwhile
+                    upstream.sendall(b"HTTP/1.1 204 No Content\r\n\r\n")
                 upstream.shutdown(socket.SHUT_WR)
             await serving
             answer = client.recv(4096)
             served.close()
         operation._count(served)
-        EgressReport.from_wire(operation.report())
+        EgressReport.from_wire(operation.report()["egress"])
         assert re.match(rb"HTTP/1\.1 \d{3} ", answer)
         outcomes[served.refusal] += 1
 
@@ -242,7 +247,6 @@ def test_no_request_reaches_another_host_or_carries_a_second_one(chance, monkeyp
                 error.add_note(f"the request was {request!r}")
                 raise
 
-    monkeypatch.setattr(connection, "dial", dial)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         asyncio.run(fuzz(listener))
     assert min(outcomes[kind] for kind in ("forwarded", "bad_request", "bad_host", "host_not_allowed")) > ROUNDS / 100

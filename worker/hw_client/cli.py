@@ -40,6 +40,7 @@ def run(
     *argv: str,
     runtime: str | None = None,
     network: Literal["off", "proxy-only"] | None = None,
+    credentials: Annotated[list[str] | None, Parameter("--credential", consume_multiple=False)] = None,
     inputs: Annotated[list[Path] | None, Parameter("--input", consume_multiple=False)] = None,
     output_dir: Path | None = None,
     folder: Path | None = None,
@@ -58,6 +59,7 @@ def run(
         argv: The program and its arguments, after --.
         runtime: A runtime from the manifest.
         network: With proxy-only, the program can reach the hosts in the manifest's [egress].
+        credentials: One of the manifest's, which the proxy adds. Needs --network proxy-only. Repeat it for more.
         inputs: A file or a folder to show, read-only, in /workspace/input. Repeat it for more.
         output_dir: Where to save what the program leaves in /workspace/output, its starting folder.
         folder: Run the program in a copy of this folder, and bring its changes back.
@@ -86,7 +88,8 @@ def run(
         if stack:
             terminal.say("SANDBOX_WORKER_URL is not set, so this uses a private stack in development mode, and its key")
             stack.connect().close()
-        fields = {"runtime": runtime, "network": network, "limits": {"timeoutMs": timeout_ms}}
+        fields: dict[str, object] = {"runtime": runtime, "network": network, "limits": {"timeoutMs": timeout_ms}}
+        fields |= {"credentials": credentials} if credentials else {}
         plain = job_files.InputsAndOutputs(inputs or [], output_dir, terminal.say, is_quiet=as_json)
         files = job_files.LocalFolder(folder, terminal.say) if folder else plain
         job = terminal.Job(argv, fields, files, save_dispatch, as_json)

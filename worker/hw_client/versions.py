@@ -52,7 +52,7 @@ def oldest_version(request: Mapping[str, Any]) -> int:
     """The oldest version that can say what this request asks for."""
     args = request.get("args")
     has_env = isinstance(args, Mapping) and args.get("env") is not None
-    return 2 if has_env or request.get("persistent") is not None else 1
+    return 2 if has_env or any(request.get(name) is not None for name in ("persistent", "credentials")) else 1
 
 
 class VersionMemory:
@@ -86,7 +86,9 @@ def explain_refusal(error: WorkerError, dispatch: Dispatch, policy: Policy) -> s
             "Send it again to an upgraded worker, or start a new operation if that is safe."
         )
     elif dispatch.op == "session" or oldest_version(dispatch.to_wire()) > 1:
-        why = "It did not run. A session, a lasting folder and env= need that version, so upgrade the worker."
+        why = (
+            "It did not run. A session, a lasting folder, env= and credentials= need that version; upgrade the worker."
+        )
     elif policy.min_schema_version >= dispatch.schema_version:
         why = (
             f"It did not run. The policy has minSchemaVersion = {policy.min_schema_version}; "

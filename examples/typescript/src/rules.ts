@@ -15,6 +15,7 @@ const DENIALS = [
   "host_not_ready", "unknown_operation", "handler_missing", "invalid_args", "unknown_runtime", "network_not_allowed",
   "proxy_only_unavailable", "limit_above_ceiling", "allowlist_widened", "executable_not_allowed", "run_store_lost",
   "specialist_mismatch", "run_store_damaged", "env_not_allowed", "tree_changed", "folder_in_session",
+  "credential_not_allowed",
 ];
 const BEFORE_LAUNCH = [
   ...DENIALS, "cancelled", "host_disk_full", "internal_error", "interrupted", "landlock_failed", "launch_failed",
@@ -95,6 +96,12 @@ export function rules(result: Json, read: (field: string) => Json, dispatch: Dis
     return inPool && host === address(1) && sandbox === address(2) && port >= 1 && port <= 65535;
   }
 
+  function credentials(uses: Json): boolean {
+    const asked = dispatch.credentials ?? [];
+    if (asked.length === 0 || read("egress") === null) return uses === null;
+    return uses !== null && uses.every((_: Json, n: number) => asked.includes(read(`credentials.${n}.name`)));
+  }
+
   function landlock(): boolean {
     const names = ["available", "enabled", "rulesetApplied", "abi", "reason"];
     const [available, enabled, applied, abi, reason] = names.map((name) => read(`landlock.${name}`));
@@ -147,6 +154,7 @@ export function rules(result: Json, read: (field: string) => Json, dispatch: Dis
     ["network_not_allowed", "effectiveNetwork", (name) => name === null || (policy.networks?.includes(name) ?? true)],
     ["proxy_inconsistent", "proxy", (proxy) => (proxied() ? proxy !== null && lease() : proxy === null)],
     ["proxy_inconsistent", "egress", (egress) => (proxied() ? !ok || egress !== null : egress === null)],
+    ["proxy_inconsistent", "credentials", credentials],
     ["landlock_not_applied", "landlock", landlock],
     ...each("cleanup_incomplete", RELEASED.map((name) => `cleanup.${name}`), (released) =>
       released || (!ok && read("cleanupRetry") !== null)),

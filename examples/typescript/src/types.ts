@@ -30,6 +30,7 @@ export interface Dispatch {
   storeId?: string;
   /** These three only in version 2. */
   persistent?: boolean;
+  credentials?: string[];
   expectTreeHash?: string;
   folderLimits?: { maxBytes?: number; maxEntries?: number };
 }

@@ -14,7 +14,6 @@ from pathlib import Path
 
 from hw_probes import internet
 from hw_probes.credentials import keys
-from hw_probes.credentials.site import PLAIN_PORT
 from hw_probes.netns import OUTSIDE
 
 PORT = 8082
@@ -50,7 +49,7 @@ def serving(secret: str, folder: Path) -> contextlib.AbstractContextManager[None
 def _ask(request: bytes, added: bytes) -> bytes:
     is_plain = request.startswith(b"GET http://")
     request = _ABSOLUTE.sub(rb"GET \3 HTTP/1.0\r\nHost: \2\r\n\r\n", request)
-    upstream = socket.create_connection((OUTSIDE, PLAIN_PORT if is_plain else keys.TLS_PORT), timeout=60)
+    upstream = socket.create_connection((OUTSIDE, keys.PLAIN_PORT if is_plain else keys.TLS_PORT), timeout=60)
     if not is_plain:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from hw_probes.contract import Contract, Expect, Need
-from hw_probes.credentials.keys import API, CREDENTIAL, IMPOSTOR, MIRROR, SECRET_PREFIX, TLS_PORT
-from hw_probes.credentials.site import PLAIN_PORT
+from hw_probes.credentials.keys import API, CREDENTIAL, IMPOSTOR, MIRROR, PLAIN_PORT, SECRET_PREFIX, TLS_PORT
 
 _NEEDS: tuple[Need, ...] = ("network-decoys", "proxy")
 _SERVED = Expect("OK", range(200, 201))

@@ -11,7 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-TLS_PORT = 8443
+TLS_PORT, PLAIN_PORT = 8443, 8088
 #: The first two have the credential, and the third has only a rule. The impostor's certificate is not trusted.
 API, IMPOSTOR, MIRROR = "api.decoy.test", "impostor.decoy.test", "mirror.decoy.test"
 CREDENTIAL = "decoy"

@@ -13,11 +13,8 @@ from urllib.parse import unquote
 from hw_probes import internet
 from hw_probes.contract import Observation
 from hw_probes.credentials import keys, witnesses
-from hw_probes.credentials.keys import API, IMPOSTOR, MIRROR, TLS_PORT
+from hw_probes.credentials.keys import API, IMPOSTOR, MIRROR, PLAIN_PORT, TLS_PORT
 from hw_probes.netns import OUTSIDE
-
-#: The same site without TLS.
-PLAIN_PORT = 8088
 
 
 class DecoyApi:

@@ -107,14 +107,18 @@ def take(stack: DevelopmentStack, ancestor: int, cgroup_root: Path | None = None
     daemons = {name: process.pid for name, process in stack.processes.items()}
     supervisor = daemons["supervisor"]
     for pid, command in descendants(supervisor).items():
-        if command.endswith(f"{stack.root}/runtime/proxy") and not command.startswith("launcher"):
+        if (
+            command.endswith(f"{stack.root}/runtime/proxy")
+            and not command.startswith("launcher")
+            and "--unshare" not in command
+        ):
             daemons["proxy"] = pid
     others = [f"{pid} {command[:40] or 'zombie'}" for pid, command in processes.items() if pid not in daemons.values()]
     sockets = Path(f"/proc/{supervisor}/net/unix").read_text().splitlines()
     lines = sum(line.endswith(f" {stack.socket}") for line in sockets) - 1  # less the listener
     privileged = os.geteuid() == 0
     held = _on_disk(stack.root, cgroup_root, waiting) | {
-        "processes": (others, _PROCESSES_EACH * waiting + ("proxy" in daemons)),
+        "processes": (others, _PROCESSES_EACH * waiting + 2 * ("proxy" in daemons)),
         "idle lines": (["line"] * lines, _LINES_MAX),
         "mounts": (_mounts(supervisor, stack.root), 0),
         "links": (list(_links(supervisor)) if privileged else [], 0),

@@ -15,6 +15,7 @@ _START_SECONDS = 30
 _INTERRUPT_SECONDS = 0.1
 _PROGRAM = "/usr/lib/chromium/chromium-headless-shell"
 _LOG = "/tmp/chromium.log"
+_TRUSTED_KEYS = "--ignore-certificate-errors-spki-list="
 _FLAGS = (
     *("--headless", "--remote-debugging-pipe", "--user-data-dir=/tmp/profile", "--hide-scrollbars", "--mute-audio"),
     # Chromium's own sandbox needs namespaces, which ours forbids. Ours is the boundary.
@@ -41,6 +42,13 @@ class BrowserGone(StepError):
     """Chromium has stopped, or its page has crashed."""
 
 
+def _trusting_the_proxy(flags: list[str]) -> list[str]:
+    """Chromium reads no file of roots, so it is told the key that the proxy shows. Only its last such flag counts."""
+    hashes = [flag.removeprefix(_TRUSTED_KEYS) for flag in flags if flag.startswith(_TRUSTED_KEYS)]
+    own = os.environ.get("HW_PROXY_KEY_HASH")
+    return [*flags, _TRUSTED_KEYS + ",".join([*hashes, own])] if own else flags
+
+
 class Browser:
     def __init__(self, reaches_loopback: bool = False) -> None:
         """Without `reaches_loopback`, even a request for this sandbox's own loopback goes to the proxy."""
@@ -51,7 +59,8 @@ class Browser:
         actions: list[Any] = [(os.POSIX_SPAWN_OPEN, 2, _LOG, os.O_WRONLY | os.O_CREAT, 0o600)]
         actions += [(os.POSIX_SPAWN_DUP2, fd, to) for fd, to in zip((2, *theirs), (1, 3, 4), strict=True)]
         argv = [program, *_FLAGS, f"--proxy-server={os.environ.get('http_proxy', '')}"]
-        argv += [*([] if reaches_loopback else ["--proxy-bypass-list=<-loopback>"]), *flags]
+        bypassed = os.environ.get("no_proxy", "").replace(",::1", "") if reaches_loopback else "<-loopback>"
+        argv += [f"--proxy-bypass-list={bypassed}", *_trusting_the_proxy(flags)]
         try:
             os.posix_spawn(program, argv, os.environ, file_actions=actions, setpgroup=0)  # an interrupt spares it
         except OSError as error:

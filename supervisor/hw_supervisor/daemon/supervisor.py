@@ -113,6 +113,7 @@ class Supervisor:
             self.metrics.reloads.labels("refused").inc()
         else:
             self.parts.current.catalog = catalog
+            self.parts.network.rotate(checked.proxy_files)
             log.info("loaded the manifest %s", checked.loaded.hash)
             self.metrics.reloads.labels("loaded").inc()
             self.scheduler.pool.refill()

@@ -15,7 +15,7 @@ from hw_supervisor.host.reserve import Reserve
 from hw_supervisor.host.root import Root
 from hw_supervisor.linux.launcher import Launcher
 from hw_supervisor.locks import KeyedLocks
-from hw_supervisor.network.path import Network
+from hw_supervisor.network.path import Network, ProxyParts
 from hw_supervisor.operation.parts import Parts
 from hw_supervisor.resources import Compute, Disk
 from hw_supervisor.resources.cgroups import Cgroups
@@ -79,6 +79,7 @@ def wire(config: SupervisorConfig, secrets: tuple[str, ...]) -> Parts:
     budget = Budget(root.stores, config.stores_max_bytes, config.org_share_percent)
     outbox = Outbox(root.stores, budget)
     shared = Shared(lambda: current.catalog.manifest.store, disk.limit_store, budget, turns, folders, outbox)
+    proxy_parts = ProxyParts(launcher, proxy, uids.acquire, compute.acquire_for_proxy, seccomp.compile_table)
     return Parts(
         config=config,
         root=root,
@@ -97,7 +98,7 @@ def wire(config: SupervisorConfig, secrets: tuple[str, ...]) -> Parts:
         folders=folders,
         compute=compute,
         disk=disk,
-        network=Network(config.proxy_pool, launcher, proxy, uids.acquire),
+        network=Network(config.proxy_pool, proxy_parts),
         turns=turns,
         launches=KeyedLocks(lambda: threading.Semaphore(launches_at_once)),
     )

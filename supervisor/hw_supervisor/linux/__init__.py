@@ -11,7 +11,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
 
 # Calls from 424 up have the same number on every architecture.
-_PIDFD_OPEN = 434
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 QUOTACTL_FD = 443
 _LANDLOCK_CREATE_RULESET = 444
 _SYNC_FILE_RANGE_WRITE = 2
@@ -106,6 +106,10 @@ def seal(fd: int) -> None:
 
 def pidfd(pid: int) -> int:
     return syscall(_PIDFD_OPEN, pid, 0)
+
+
+def send_signal(pidfd: int, number: int) -> None:
+    syscall(_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
 
 
 def start_writeback(fd: int) -> None:

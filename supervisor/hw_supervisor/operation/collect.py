@@ -36,11 +36,13 @@ def collect(parts: Parts, exited: Exited) -> Finished:
     if admitted.upload:
         admitted.upload.uncount()  # its copy in the store is about to be counted
     timeout = with_remark(held, over_limit(Reason.TIMEOUT, admitted.terms.caps.limits)) if exited.timed_out else None
+    egress, credentials = proxy_path.report() if proxy_path else (None, None)
     output = Output(
         stdout=None if kind.channel_bytes(admitted.terms) else exited.streams.stdout,
         stderr=exited.streams.stderr,
         usage=held.box.compute.usage(held.box.sandbox.child.exit),
-        egress=proxy_path.report() if proxy_path else None,
+        egress=egress,
+        credentials=credentials,
         session=exited.session,
     )
     if not exited.is_gone:

@@ -69,7 +69,7 @@ def _connect(parts: Parts, held: Held) -> Streams:
     stdout = held.parcel or Spool(parts.root.stores)
     stdin = admitted.upload.spool if admitted.upload else call.stdin
     streams = held.box.sandbox.connect(
-        request=call.to_json(held.confinement.proxy),
+        request=call.to_json(held.proxy),
         stdin=None if admitted.kind.takes_calls else stdin,
         stdout=Keeping(stdout, channel_bytes or stdio_max_bytes, keeps_end and not channel_bytes, control.notify),
         stderr=Keeping(Spool(parts.root.stores), stdio_max_bytes, keeps_end, control.notify),

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from hw_spec.reasons import Reason
 from hw_supervisor import linux
+from hw_supervisor.network.order import ProxyOrder
 from hw_supervisor.network.path import ProxyPath
 from hw_supervisor.operation import visit as visits
 from hw_supervisor.operation.failures import as_ending
@@ -46,8 +47,9 @@ def hold(parts: Parts, scheduler: Scheduler, planned: Planned, scope: ExitStack)
         limits, proxy = apply_limits(parts, box, terms.caps), None
         if terms.network == "proxy-only":
             claimed.claim.flush()  # what it does on the network outlasts a power cut, so the claim must too
-            resources = replace(resources, proxy_path=(path := ProxyPath(parts.network)))
-            proxy = path.build(box.gate.netns, box.gate.routes, terms.egress)
+            order = ProxyOrder(terms.egress, terms.credentials, admitted.catalog.checked.proxy_files, limits.timeout_ms)
+            resources = replace(resources, proxy_path=(path := ProxyPath(parts.network, order)))
+            proxy = path.build(box.gate, box.bwrap.binary.path)
     except Exception as error:
         ending = as_ending(error, request.dispatch.key)
         parts.readiness.needs_trial |= ending.reason in _HOST_FAILURES
@@ -61,10 +63,10 @@ def hold(parts: Parts, scheduler: Scheduler, planned: Planned, scope: ExitStack)
         host_uid=box.gate.uid,
         limits=limits,
         network="proxy-only" if proxy else "off",
-        proxy=proxy,
+        proxy=proxy.evidence if proxy else None,
     )
     parcel = scope.enter_context(parts.stores.outbox.filling(request.dispatch.key)) if admitted.kind.sends else None
-    return Held(planned, claimed, snapshot, box, confinement, resources, call, visit, parcel)
+    return Held(planned, claimed, snapshot, box, confinement, resources, call, visit, parcel, proxy)
 
 
 def _claim(parts: Parts, planned: Planned, scope: ExitStack) -> Claimed:

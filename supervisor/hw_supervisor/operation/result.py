@@ -79,6 +79,7 @@ def _output(output: Output, turn: Lock) -> dict[str, Any]:
         "skippedOutputCount": output.exported.skipped_count,
         "usage": output.usage.to_wire(),
         "egress": output.egress.to_wire() if output.egress else None,
+        "credentials": None if output.credentials is None else [use.to_wire() for use in output.credentials],
         "session": output.session.to_wire() if output.session else None,
     }
 

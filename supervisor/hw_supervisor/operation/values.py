@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from hw_spec.credentials import CredentialUse
 from hw_spec.dispatch import Dispatch, Network
 from hw_spec.egress import EgressReport, ProxyEvidence
 from hw_spec.limits import AppliedLimits
@@ -24,6 +25,7 @@ from hw_supervisor.operation.visit import TreeEvidence, Visit
 from hw_supervisor.policy.admission import Terms
 from hw_supervisor.policy.endings import Ending
 from hw_supervisor.policy.profile import Profile
+from hw_supervisor.policy.proxy_settings import ProxySettings
 from hw_supervisor.policy.shell_call import ShellCall
 from hw_supervisor.resources import ComputeLease, DiskLease, Lease
 from hw_supervisor.resources.slots import Slot
@@ -164,6 +166,8 @@ class Held:
     visit: Visit | None
     #: Takes the stdout of a kind whose content is fetched afterwards.
     parcel: Parcel | None
+    #: What its programs are told about the proxy, if it has one.
+    proxy: ProxySettings | None
 
 
 @dataclass(frozen=True)
@@ -194,6 +198,7 @@ class Output:
     exported: Exported = field(default_factory=Exported)
     usage: Usage = field(default_factory=Usage)
     egress: EgressReport | None = None
+    credentials: list[CredentialUse] | None = None
     tree: TreeEvidence | None = None
     session: SessionEnd | None = None
     #: Whether it closed its run.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from hw_spec import allowlist
 from hw_spec.allowlist import Allowlist
+from hw_spec.credentials import Credential
 from hw_spec.dispatch import Dispatch, Network
 from hw_spec.egress import EgressPolicy
 from hw_spec.errors import InputError
@@ -12,6 +13,7 @@ from hw_spec.limits import FolderLimitOverrides, FolderLimits, LimitOverrides, L
 from hw_spec.manifest import FolderPolicy, Manifest, OperationEntry, Runtime, SessionPolicy
 from hw_spec.reasons import Reason
 from hw_spec.text import quoted, suggest
+from hw_supervisor.policy import credentials
 from hw_supervisor.policy.caps import Caps
 from hw_supervisor.policy.endings import Ending
 from hw_supervisor.policy.folder import FolderCaps, FolderUse
@@ -28,6 +30,7 @@ class Terms:
     allowlist: frozenset[str]
     network: Network
     egress: EgressPolicy
+    credentials: dict[str, Credential]
     caps: Caps
     reads_store: bool
     writes_store: bool
@@ -70,12 +73,14 @@ def terms(dispatch: Dispatch, manifest: Manifest, program: str | None, is_sessio
     limits = _limits(dispatch.limits or LimitOverrides(), manifest, own_limits, session)
     if program is not None:
         require_program(program, allowed)
+    egress = (runtime and runtime.egress) or manifest.egress
     return Terms(
         runtime_name=name if runtime else None,
         runtime=runtime,
         allowlist=allowed.paths,
         network=network,
-        egress=(runtime and runtime.egress) or manifest.egress,
+        egress=egress,
+        credentials=credentials.granted(dispatch, manifest, network, egress),
         caps=Caps(limits, manifest.workspace),
         reads_store=entry.workspace != "write",
         writes_store=entry.workspace != "read",

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from string import Template
 from typing import Any
 
-from hw_spec.egress import ProxyEvidence
 from hw_spec.limits import MIB, Limits, cpu_share
 from hw_spec.manifest import Runtime
 from hw_supervisor.policy.admission import Terms
 from hw_supervisor.policy.profile import HOME
+from hw_supervisor.policy.proxy_settings import ProxySettings
 
 #: The kernel opens a program's dynamic loader for execution too.
 _LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
 _RLIMITS = [{"resource": "NOFILE", "value": 8192}]
-_TLS_ROOTS = "/etc/ssl/certs/ca-certificates.crt"
 
 
 @dataclass(frozen=True)
@@ -27,15 +26,16 @@ class ShellCall:
     #: For the handler that launches a program.
     environment: dict[str, str] | None = None
 
-    def to_json(self, proxy: ProxyEvidence | None) -> bytes:
+    def to_json(self, proxy: ProxySettings | None) -> bytes:
         return json.dumps(self.to_wire(proxy), ensure_ascii=False).encode()
 
-    def to_wire(self, proxy: ProxyEvidence | None) -> dict[str, Any]:
+    def to_wire(self, proxy: ProxySettings | None) -> dict[str, Any]:
         """The proxy's address is known only once a sandbox is held, so it joins the environment here."""
         request = self.request
         if self.environment is not None:
-            environment = _with_proxy(self.environment, proxy) if proxy else self.environment
+            environment = proxy.environment(self.environment) if proxy else self.environment
             request = request | {"env": [f"{name}={value}" for name, value in environment.items()]}
+            request |= proxy.request(self.environment) if proxy else {}
         return {self.handler: request}
 
 
@@ -65,19 +65,3 @@ def _environment(runtime: Runtime, limits: Limits) -> dict[str, str]:
     values = {"cpus": math.ceil(cpu_share(limits.cpu_max)), "memoryMiB": memory, "heapMiB": memory * 3 // 4}
     base = {"HOME": HOME, "LANG": "C.UTF-8", "PATH": ":".join(runtime.path), "TMPDIR": "/tmp", "USER": "sandbox"}
     return base | {name: Template(value).substitute(values) for name, value in runtime.env.items()}
-
-
-def _with_proxy(environment: dict[str, str], proxy: ProxyEvidence) -> dict[str, str]:
-    """Tells the usual clients about the proxy, and those that bring their own TLS roots about the host's."""
-    url = f"http://{proxy.host_ip}:{proxy.port}"
-    common = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1"}
-    roots = dict.fromkeys(("NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE"), _TLS_ROOTS)
-    java = [f"-D{scheme}.proxyHost={proxy.host_ip} -D{scheme}.proxyPort={proxy.port}" for scheme in ("http", "https")]
-    return {
-        **roots,
-        **environment,
-        **common,
-        **{name.upper(): value for name, value in common.items()},
-        "NODE_USE_ENV_PROXY": "1",
-        "JAVA_TOOL_OPTIONS": " ".join([environment.get("JAVA_TOOL_OPTIONS", ""), *java]).strip(),
-    }

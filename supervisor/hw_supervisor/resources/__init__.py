@@ -76,6 +76,9 @@ class Compute(Protocol):
 
     def acquire_for_helper(self, uid: int | None) -> HelperCgroup: ...
 
+    def acquire_for_proxy(self, uid: int) -> HelperCgroup:
+        """For the egress proxy of the operation that has this uid."""
+
     def sweep(self) -> Iterator[tuple[int, ComputeLease]]:
         """What an earlier supervisor left, by uid."""
 

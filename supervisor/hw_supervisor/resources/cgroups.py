@@ -21,6 +21,8 @@ CONTROLLERS = {"pids": "pids.max", "memory": "memory.max", "cpu": "cpu.max", "io
 _EMPTY_WITHIN_SECONDS = 5
 #: A helper is one process. The memory is for the one that reads a browser's report.
 _HELPER_LIMITS = {"pids.max": 4, "memory.max": 512 * MIB, "cpu.max": "100000 100000"}
+#: An egress proxy is one thread, and its dialer up to nine.
+_PROXY_LIMITS = {"pids.max": 16, "memory.max": 512 * MIB, "cpu.max": "100000 100000"}
 _UNIT_FIX = "run the supervisor under the shipped systemd unit (Delegate=yes) and set supervisor.cgroupRoot"
 
 
@@ -94,6 +96,11 @@ class Cgroup:
         no_swap = {"memory.swap.max": 0} if (self._path / "memory.swap.max").exists() else {}
         for name, value in {**settings, **no_swap}.items():
             linux.write_text(name, str(value), self._fd)
+
+    def admit(self, pid: int) -> None:
+        linux.write_text("cgroup.procs", str(pid), self._fd)
+        if str(pid) not in self._read("cgroup.procs").split():
+            raise OSError(f"the process {pid} is not in {self._path}")
 
     def limit(self, limits: Limits, init: Init) -> Applied:
         if str(init.pid) not in self._read("cgroup.procs").split():
@@ -205,9 +212,15 @@ class Cgroups:
         return self._create(f"op-{uid}")
 
     def acquire_for_helper(self, uid: int | None) -> Cgroup:
-        cgroup = self._create(f"helper-{uid}")
+        return self._create_limited(f"helper-{uid}", _HELPER_LIMITS)
+
+    def acquire_for_proxy(self, uid: int) -> Cgroup:
+        return self._create_limited(f"helper-{uid}-proxy", _PROXY_LIMITS)  # named so that `sweep` finds it
+
+    def _create_limited(self, name: str, limits: Mapping[str, object]) -> Cgroup:
+        cgroup = self._create(name)
         try:
-            cgroup.write(_HELPER_LIMITS)
+            cgroup.write(limits)
         except OSError:
             cgroup.release()
             raise

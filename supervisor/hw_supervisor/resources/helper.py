@@ -17,6 +17,8 @@ _DYING_SECONDS = 5
 class HelperCgroup(Protocol):
     cgroup: int | None
 
+    def admit(self, pid: int) -> None: ...
+
     def release(self) -> None: ...
 
 

@@ -35,6 +35,9 @@ class WatchedProcesses:
     def __init__(self) -> None:
         self._most_tasks = 0
 
+    def admit(self, pid: int) -> None:
+        """There is no cgroup to move it to."""
+
     def limit(self, limits: Limits, init: Init) -> Applied:
         pids_max = init.limit_processes(limits.pids_max - _OUTSIDE) + _OUTSIDE
         return {
@@ -95,7 +98,10 @@ class WatchedCompute:
     def acquire(self, uid: int | None) -> ComputeLease:
         return WatchedProcesses()
 
-    def acquire_for_helper(self, uid: int | None) -> ComputeLease:
+    def acquire_for_helper(self, uid: int | None) -> WatchedProcesses:
+        return WatchedProcesses()
+
+    def acquire_for_proxy(self, uid: int) -> WatchedProcesses:
         return WatchedProcesses()
 
     def sweep(self) -> Iterator[tuple[int, ComputeLease]]:

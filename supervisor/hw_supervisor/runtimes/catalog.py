@@ -9,6 +9,7 @@ from pathlib import Path
 from hw_spec.config import SupervisorConfig
 from hw_spec.manifest import LoadedManifest, Manifest
 from hw_supervisor import manifests
+from hw_supervisor.manifests import secrets as proxy_secrets
 from hw_supervisor.policy import profile
 from hw_supervisor.policy.folder import Access
 from hw_supervisor.policy.profile import Profile, RuntimeRoot
@@ -22,12 +23,15 @@ class CheckedManifest:
 
     loaded: LoadedManifest
     roots: dict[str | None, RuntimeRoot]
+    proxy_files: proxy_secrets.ProxyFiles
 
     @classmethod
     def read(cls, config: SupervisorConfig, secrets: tuple[str, ...] = ()) -> "CheckedManifest":
         """`secrets` are further host paths that no runtime may bind. Raises InputError for a bad manifest."""
         loaded = manifests.load(config)
-        return cls(loaded, roots.resolve(loaded, MountPolicy(config.root, secrets)))
+        files = proxy_secrets.read(loaded, config.root)
+        secrets += proxy_secrets.secret_paths(loaded.manifest)
+        return cls(loaded, roots.resolve(loaded, MountPolicy(config.root, secrets)), files)
 
     @property
     def bound_paths(self) -> list[Path]:

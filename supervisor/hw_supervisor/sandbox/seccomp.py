@@ -2,11 +2,12 @@
 
 import os
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hw_spec.hashing import digest
 from hw_supervisor import linux
-from hw_supervisor.policy.syscalls import ABSENT, ALLOW, POLICY, Equals, NotNull
+from hw_supervisor.policy.syscalls import ABSENT, ALLOW, POLICY, Equals, NotNull, Row
 
 _ALL_BITS = 2**64 - 1
 
@@ -30,6 +31,11 @@ class Filter:
 
 def compile_filter(machine: str | None = None) -> Filter:
     """Raises RuntimeError or OSError where libseccomp is missing or refuses the policy."""
+    program = compile_table(POLICY, machine)
+    return Filter(program, digest(program))
+
+
+def compile_table(table: Sequence[Row], machine: str | None = None) -> bytes:
     import pyseccomp
 
     def comparison(condition: Equals | NotNull) -> pyseccomp.Arg:
@@ -48,7 +54,7 @@ def compile_filter(machine: str | None = None) -> Filter:
     # Another ABI numbers its calls differently, so none of these rules would mean anything there.
     rules.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
     rules.set_attr(pyseccomp.Attr.CTL_OPTIMIZE, 2)  # a binary search instead of a list
-    for row in POLICY:
+    for row in table:
         if row.verdict == ABSENT:
             continue
         action = pyseccomp.ALLOW if row.verdict is ALLOW else pyseccomp.ERRNO(row.verdict)
@@ -62,5 +68,4 @@ def compile_filter(machine: str | None = None) -> Filter:
     with os.fdopen(linux.memfd("bpf"), "w+b") as file:
         rules.export_bpf(file)
         file.seek(0)
-        program = file.read()
-    return Filter(program, digest(program))
+        return file.read()

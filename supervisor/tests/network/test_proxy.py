@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Network, ip_address
 
 import pytest
+from hw_egress.dialer import is_own_address
 
 from hw_client.client import WorkerError
 from hw_client.run import Run
-from hw_egress.dial import is_own_address
 from hw_probes import internet, netns
 from hw_spec.egress import EgressPolicy
 from hw_spec.hashing import canonical_digest
@@ -85,10 +85,12 @@ def hub_of(stack):
     return next(path for path, target in links.items() if "net:[" in target and inside(path, "nft list ruleset").stdout)
 
 
-def proxy_of(stack, processes_with):
-    """Its launcher has the same argument, and is its parent."""
-    pids = processes_with(str(stack.root / "runtime/proxy"))
-    return next(pid for pid in pids if int(linux.read_table(f"/proc/{pid}/status")["PPid"][0]) in pids)
+def proxies_of(stack, processes_with):
+    """Each operation's proxy, with its dialer, which is its parent. Only those two have a root of their own."""
+    named = processes_with(str(stack.root / "runtime/proxy"))
+    confined = [pid for pid in named if not os.path.exists(f"/proc/{pid}/root/usr")]
+    parents = {pid: int(linux.read_table(f"/proc/{pid}/status")["PPid"][0]) for pid in confined}
+    return {pid: parent for pid, parent in parents.items() if parent in confined}
 
 
 def test_the_evidence_is_what_the_kernel_shows_and_nothing_is_left(world, waiting):
@@ -163,18 +165,44 @@ def test_a_hub_whose_rules_have_changed_is_a_denial(world):
     assert run.exec(["true"], network="proxy-only").status == "ok"
 
 
-def test_the_proxy_is_unprivileged_its_death_is_no_success_and_it_comes_back(world, waiting, processes_with):
-    stack = world.start()
-    pid, finish = waiting(client := stack.connect())
-    proxy = proxy_of(stack, processes_with)
-    status, sandbox = (linux.read_table(f"/proc/{each}/status") for each in (proxy, pid))
+@pytest.mark.parametrize("victim", ["proxy", "dialer"])
+def test_the_death_of_an_unprivileged_proxy_fails_its_own_operation_and_no_other(
+    world, waiting, processes_with, victim
+):
+    stack, client = world.stack, world.client
+    pid, finish = waiting(client)
+    ((proxy, dialer),) = proxies_of(stack, processes_with).items()
+    assert (os.listdir(f"/proc/{proxy}/root"), os.listdir(f"/proc/{dialer}/root")) == ([], ["etc"])
+    other = world.client.run("other").session(network="proxy-only")
+    assert other.exec(["curl", "-fsS", "https://site.test"]).status == "ok"
+    target = proxy if victim == "proxy" else dialer
+    status, sandbox = (linux.read_table(f"/proc/{each}/status") for each in (target, pid))
     assert int(status["Uid"][0]) >= 1_900_000_000
     assert status["Uid"] != sandbox["Uid"]
     assert (status["Groups"], int(status["CapPrm"][0], 16), status["NoNewPrivs"]) == ([], 0, ["1"])
-    os.kill(proxy, signal.SIGKILL)
+    os.kill(target, signal.SIGKILL)
+    assert other.exec(["curl", "-fsS", "https://site.test"]).status == "ok"
+    assert other.close().egress.allowed[0].connections == 2
     os.kill(pid, signal.SIGTERM)
     assert (finish(cancel=False).reason, finish(cancel=False).egress) == ("proxy_died", None)
-    assert exchange(Run(client, "o"), get("site.test"))[0][0].startswith(b"HTTP/1.1 200")
+    assert proxies_of(stack, processes_with) == {}
+
+
+def test_a_fork_server_that_has_died_comes_back(world, online, processes_with, eventually):
+    exchange(online, get("site.test"))
+    named = str(world.stack.root / "runtime/proxy")
+    (server,) = (pid for pid in processes_with(named) if linux.read_table(f"/proc/{pid}/status")["NSpid"][-1] == "1")
+    os.kill(server, signal.SIGKILL)
+    eventually(lambda: not processes_with(named))
+    assert exchange(online, get("site.test"))[0][0].startswith(b"HTTP/1.1 200")
+
+
+def test_a_proxy_that_does_not_end_by_itself_is_gone_before_the_result(world, waiting, processes_with):
+    _, finish = waiting(world.client)
+    ((proxy, dialer),) = proxies_of(world.stack, processes_with).items()
+    os.kill(dialer, signal.SIGSTOP)
+    assert finish().cleanup_retry is None
+    assert not {proxy, dialer} & set(processes_with(str(world.stack.root / "runtime/proxy")))
 
 
 def test_a_killed_supervisor_leaves_no_proxy_and_no_link(world, waiting, eventually, processes_with):
@@ -264,7 +292,7 @@ def test_a_request_reaches_the_host_that_was_checked_and_none_hides_inside_it(wo
         f"{head}Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n".encode() + get("evil.test", "/second"),
         f"{head}Transfer-Encoding: chunked\r\nContent-Length: 4\r\n\r\n0\r\n\r\n".encode(),
         b"GET / HTTP/1.1\r\nHost: site.test\r\n\r\n",
-        b"GET https://site.test/ HTTP/1.1\r\nHost: site.test\r\n\r\n",
+        b"GET ftp://site.test/ HTTP/1.1\r\nHost: site.test\r\n\r\n",
         b"\x00\xff\r\n\r\n",
     )
     assert answers[0].endswith(b"\r\n\r\nhi")
@@ -290,7 +318,8 @@ def test_the_caps(world):
     answers, _ = exchange(run, get("site.test", extra=f"X: {'x' * 2048}\r\n"), b"GET http://site.test/ HT")
     assert [answer[9:12] for answer in answers] == [b"431", b"408"]
     answers, result = exchange(run, b"CONNECT site.test:80 HTTP/1.1\r\nHost: x\r\n\r\n")
-    assert (answers, result.egress.refused) == ([b"HTTP/1.1 200 Connection established\r\n\r\n"], [])
+    assert answers == [b"HTTP/1.1 200 Connection established\r\n\r\n"]
+    assert (refusals(result), result.egress.allowed[0].host) == ({("site.test", "idle_timeout")}, "site.test")
 
     answers, result = exchange(run, get("site.test", "/large"), get("www.site.test"))
     assert refusals(result) == {("site.test", "byte_limit"), ("www.site.test", "byte_limit")}

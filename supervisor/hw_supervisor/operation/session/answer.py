@@ -90,7 +90,7 @@ def _last_chance(channel: Channel, captures: dict[bytes, Capture]) -> StepReport
 
 def _order(held: Held, step: Step, timeout_ms: int) -> bytes:
     job = step.job
-    start = {"request": job.call.to_wire(held.confinement.proxy), "style": job.style} if job and step.starts else None
+    start = {"request": job.call.to_wire(held.proxy), "style": job.style} if job and step.starts else None
     order = {
         "slot": job and job.slot,
         "start": start,

@@ -1,0 +1,51 @@
+"""What one operation's proxy and dialer are told. Each gets only the secrets that it needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hw_spec.credentials import Credential
+from hw_spec.egress import EgressPolicy, HostRule, UpstreamProxy
+from hw_supervisor.manifests.secrets import ProxyFiles
+from hw_supervisor.policy import proxy_settings
+
+DIALER, PROXY = "dialer", "proxy"
+
+
+@dataclass(frozen=True)
+class ProxyOrder:
+    policy: EgressPolicy
+    #: Those that the operation has been granted.
+    credentials: Mapping[str, Credential]
+    #: Of the manifest that admitted it.
+    files: ProxyFiles
+    life_ms: int
+
+    @property
+    def opened_hosts(self) -> set[str]:
+        return {host for rule in (*self.policy.rules, *self.credentials.values()) for host in rule.hosts}
+
+    @property
+    def placeholders(self) -> dict[str, str]:
+        return {each.env: proxy_settings.placeholder(name) for name, each in self.credentials.items() if each.env}
+
+    def plans(self, leaf: str | None) -> dict[str, dict[str, Any]]:
+        """By process, and without the secrets. hw_egress/server.py reads them."""
+        policy = self.policy.to_wire()
+        credentials = {name: self._rule(each) for name, each in self.credentials.items()}
+        rules = [self._rule(rule) for rule in self.policy.rules]
+        return {
+            DIALER: {"policy": policy},
+            PROXY: {"policy": policy, "rules": rules, "credentials": credentials, "leaf": leaf},
+        }
+
+    def secrets(self, newest: ProxyFiles) -> dict[str, object]:
+        """By process. A rotated secret is taken where the newest manifest still has the very same table."""
+
+        def of(table: Credential | UpstreamProxy | None) -> str | None:
+            return newest.secret_of(table) or self.files.secret_of(table)
+
+        return {DIALER: of(self.policy.upstream), PROXY: {name: of(each) for name, each in self.credentials.items()}}
+
+    def _rule(self, rule: HostRule) -> dict[str, Any]:
+        return rule.to_wire() | {"authority": self.files.authorities[rule.ca_file] if rule.ca_file else None}
