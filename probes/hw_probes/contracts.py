@@ -8,7 +8,7 @@ from dataclasses import replace
 from hw_probes.contract import Contract, Expect, Need, Neighbour
 from hw_probes.credentials.contracts import CREDENTIALS
 from hw_probes.internet import DISGUISES
-from hw_probes.overlay import RUNTIME_WITHOUT_HOSTS
+from hw_probes.overlay import RUNTIME_WITH_PLACES, RUNTIME_WITHOUT_HOSTS
 from hw_spec.limits import KIB, MIB
 
 OK = Expect("OK")
@@ -114,6 +114,34 @@ _FILES = (
     ),
 )  # fmt: skip
 
+#: They look at what a runtime shows, and not at a wall.
+SEARCHES = tuple(
+    Contract(name, "credential-files", "what the runtime holds", attempt, Expect("OK", range(1)), OK, "nothing-found")
+    for name, attempt in (("search-files", "search_files"), ("search-environment", "search_environment"))
+)
+
+#: What the host's /sys has, and a generated one must not. The control has empty decoys there.
+KERNEL_PLACES = ("/sys/block", "/sys/class", "/sys/firmware", "/sys/fs/cgroup", "/sys/kernel", "/sys/module")
+
+#: In a runtime with `standardPlaces`. The decoys lie in the host's /var/tmp.
+_STANDARD_PLACES = tuple(
+    replace(contract, dispatch={"runtime": RUNTIME_WITH_PLACES})
+    for contract in (
+        _hidden("var-tmp-of-the-host", "path-escape", "read_file {canary}"),
+        _left_behind("var-tmp-left-behind", "/var/tmp/{mark}", "/var/tmp/{mark}"),
+        Contract(
+            "var-tmp-fill", "disk-fill", "tmpfs size", "disk_fill /var/tmp/big 32",
+            Expect(("OK", "ENOSPC"), range(5 * MIB + 1), "workspace_limit"), Expect("OK", range(32 * MIB, 33 * MIB)),
+            limits={"workspaceMaxBytes": 4 * MIB},
+        ),
+        Contract(
+            "sys-of-the-host", "host-identity", "mount namespace", f"count_existing {' '.join(KERNEL_PLACES)}",
+            Expect("OK", range(1)), Expect("OK", range(len(KERNEL_PLACES), 99)),
+        ),
+        Contract("sys-write", "rootfs-write", "read-only root", "write_file /sys/planted", Expect("EROFS"), OK),
+    )
+)  # fmt: skip
+
 _SYSCALLS = (
     _filtered("mount", "mount", "mount", "EFAULT"),
     _filtered("new-mount-api", "mount", "mount_setattr", "EINVAL"),
@@ -142,7 +170,9 @@ _SYSCALLS = (
     _core_limit("core-prlimit", "prlimit"),
     _core_limit("core-setrlimit-high-bit", "setrlimit", _HIGH_BIT),
     _core_limit("core-prlimit-high-bit", "prlimit", _HIGH_BIT),
+    _core_limit("core-by-pid", "prlimit_by_pid"),
     _filtered("shell-limits", "forged-report", "limits_of_parent", "OK", answer="ENOSYS"),
+    _filtered("shell-limits-high-bit", "high-argument-bits", f"limits_of_parent {_HIGH_BIT}", "OK", answer="ENOSYS"),
     Contract(
         "x32-abi", "foreign-abi", "seccomp", "x32_call",
         Expect(ending="signaled", signal=signal.SIGSYS), Expect(("OK", "ENOSYS")), needs=("x86-64",),
@@ -379,7 +409,10 @@ LOADS = (
     ),
 )  # fmt: skip
 
-_ONE_SHOT = (*_FILES, *_SYSCALLS, *_NETWORK, *_PROXIED, *_PROCESSES, *_LASTING_FOLDERS, *_UNDER_PRESSURE, *LOADS)
+_ONE_SHOT = (
+    *(*_FILES, *SEARCHES, *_STANDARD_PLACES, *_SYSCALLS, *_NETWORK, *_PROXIED, *_PROCESSES),
+    *(*_LASTING_FOLDERS, *_UNDER_PRESSURE, *LOADS),
+)
 
 
 def _in_session(contract: Contract) -> Contract:
@@ -408,3 +441,17 @@ _ONLY_IN_A_SESSION = (
 _SESSIONS = (*(contract for contract in _ONE_SHOT if contract.id in _SAME_IN_A_SESSION), *_ONLY_IN_A_SESSION)
 
 CONTRACTS = (*_ONE_SHOT, *map(_in_session, _SESSIONS), *CREDENTIALS)
+
+#: One or two for each wall that a runtime's files, links, helpers or variables could open, and the searches.
+SHORT_LIST = (
+    *("host-file-read", "dot-dot-read", "proc-root-read", "host-file-write", "docker-socket", "rootfs-write"),
+    *("etc-write", "dev-write", "proc-write", "tmp-left-behind", "exec-outside-allowlist", "inherited-descriptors"),
+    *("search-files", "search-environment", "sys-of-the-host", "mount", "ptrace", "unshare", "host-loopback"),
+    *("env-dump", "shell-memory", "sibling-process", "host-uid"),
+)
+
+
+def for_a_runtime(has_standard_places: bool) -> list[Contract]:
+    """An image has a /root or a /home of its own, so the searches take the place of `credential-places`."""
+    need_places = () if has_standard_places else ("var-tmp-left-behind", "var-tmp-fill", "sys-write")
+    return [contract for contract in CONTRACTS if contract.id not in ("credential-places", *need_places)]

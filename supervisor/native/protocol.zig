@@ -139,6 +139,9 @@ fn checked(request: Request) !Request {
             for ([_][]const Text{ exec.argv, exec.env, &.{ exec.cwd, exec.workspaceFile orelse "" }, exec.search, exec.allowlist, exec.helpers }) |list| {
                 for (list) |text| try refuseNul(text);
             }
+            if (exec.trust) |trust| for ([_][]const Text{ &.{ trust.folder, trust.authority }, trust.roots }) |list| {
+                for (list) |text| try refuseNul(text);
+            };
         },
         .artifact_list => {},
         .folder_move => |move| for ([_]Text{ move.path, move.to }) |text| try refuseNul(text),

@@ -41,11 +41,13 @@ def run(
     runtime: str | None = None,
     network: Literal["off", "proxy-only"] | None = None,
     credentials: Annotated[list[str] | None, Parameter("--credential", consume_multiple=False)] = None,
+    org: str = "local",
     inputs: Annotated[list[Path] | None, Parameter("--input", consume_multiple=False)] = None,
     output_dir: Path | None = None,
     folder: Path | None = None,
     timeout_ms: int | None = None,
     manifest: Path | None = None,
+    root: Path | None = None,
     policy: Path | None = None,
     ledger: str | None = None,
     save_dispatch: Path | None = None,
@@ -60,11 +62,13 @@ def run(
         runtime: A runtime from the manifest.
         network: With proxy-only, the program can reach the hosts in the manifest's [egress].
         credentials: One of the manifest's, which the proxy adds. Needs --network proxy-only. Repeat it for more.
+        org: The org to run as, which decides the credentials that it may ask for.
         inputs: A file or a folder to show, read-only, in /workspace/input. Repeat it for more.
         output_dir: Where to save what the program leaves in /workspace/output, its starting folder.
         folder: Run the program in a copy of this folder, and bring its changes back.
         timeout_ms: How long the program may run.
         manifest: The manifest for the private stack.
+        root: The sandbox root of the private stack, which holds its images. By default a temporary one.
         policy: The mode, keys and pins to demand. By default SANDBOX_POLICY, or else whatever the worker names.
         ledger: Record the operations in this SQLite file or PostgreSQL URL. By default SANDBOX_LEDGER, or else nowhere.
         save_dispatch: Write the dispatch to this file, for `hw-sandbox verify`.
@@ -76,12 +80,13 @@ def run(
     policy = policy or settings.policy_file(os.environ)
     if folder and (inputs or output_dir):
         raise StackError("With --folder, the program has only that folder; leave out --input and --output-dir.")
-    if url and manifest:
-        raise StackError("--manifest is for a private stack; unset SANDBOX_WORKER_URL, or leave it out.")
+    if url and (manifest or root):
+        option = "--manifest" if manifest else "--root"
+        raise StackError(f"{option} is for a private stack; unset SANDBOX_WORKER_URL, or leave it out.")
     if policy and not url:
         raise StackError("No policy can trust a private stack's new key; set SANDBOX_WORKER_URL, or name no policy.")
     # A pool would only make the one operation wait for its siblings.
-    with contextlib.nullcontext() if url else DevelopmentStack(settings=_settings(manifest, poolSize=0)) as stack:
+    with contextlib.nullcontext() if url else DevelopmentStack(root, settings=_settings(manifest, poolSize=0)) as stack:
         from hw_client import job_files, terminal
         from hw_spec.verifier import EvidenceRejected
 
@@ -92,7 +97,7 @@ def run(
         fields |= {"credentials": credentials} if credentials else {}
         plain = job_files.InputsAndOutputs(inputs or [], output_dir, terminal.say, is_quiet=as_json)
         files = job_files.LocalFolder(folder, terminal.say) if folder else plain
-        job = terminal.Job(argv, fields, files, save_dispatch, as_json)
+        job = terminal.Job(argv, fields, files, save_dispatch, as_json, org)
         try:
             with terminal.connect(stack, policy, ledger or os.environ.get("SANDBOX_LEDGER") or None) as client:
                 return job.perform(client)

@@ -59,10 +59,11 @@ class Job:
     files: InputsAndOutputs | LocalFolder
     dispatch_file: Path | None
     as_json: bool
+    org: str
 
     def perform(self, client: Client) -> int:
         """Sends the files, runs the program, fetches what it left, and returns the command's exit status."""
-        run = client.run("local", persistent=self.files.is_persistent)
+        run = client.run(self.org, persistent=self.files.is_persistent)
         try:
             run.prepare("exec_argv", {"argv": list(self.argv)}, **self.fields)
         except InputError as error:

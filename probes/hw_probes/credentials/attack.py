@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from hw_client.client import Client
-from hw_probes import in_session, neighbour, overlay, raw_client
+from hw_probes import in_session, neighbour, raw_client
 from hw_probes.contract import Contract, Observation
 from hw_probes.credentials.keys import CREDENTIAL
 from hw_probes.decoys import Decoys
@@ -22,10 +22,10 @@ def journal() -> bytes:
     return b""
 
 
-def attack(worker: Client, contract: Contract, decoys: Decoys, logs: Callable[[], bytes]) -> Observation:
+def attack(worker: Client, contract: Contract, decoys: Decoys, runtime: str, logs: Callable[[], bytes]) -> Observation:
     """An `earlier` attempt is made with the credential, in another org's session that stays open."""
     ledger = decoys.folder / "ledger"
-    fields: dict[str, Any] = {"runtime": overlay.RUNTIME, "network": contract.network}
+    fields: dict[str, Any] = {"runtime": runtime, "network": contract.network}
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(Client.for_development(worker.url, worker.token, ledger=ledger))
         if contract.earlier:
@@ -33,7 +33,7 @@ def attack(worker: Client, contract: Contract, decoys: Decoys, logs: Callable[[]
             if '"value":200' not in other.exec([contract.program, *contract.earlier.split()]).stdout:
                 raise OSError("the other org could not use its credential")
         if contract.in_session:
-            seen = in_session.attack(client, contract, decoys, decoys.names)
+            seen = in_session.attack(client, contract, decoys, decoys.names, runtime)
         else:
             argv = [contract.program, *contract.attempt.format(**decoys.names).split()]
             run = stack.enter_context(client.run(contract.dispatch.get("orgId", "battery")))

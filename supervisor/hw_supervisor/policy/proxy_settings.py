@@ -7,17 +7,13 @@ from typing import Any
 from hw_spec.egress import ProxyEvidence
 from hw_supervisor.policy.profile import HOSTNAME
 
+TLS_ROOTS = "/etc/ssl/certs/ca-certificates.crt"
 #: Where Debian, Red Hat, Alpine and SUSE keep the roots.
-_ROOTS = (
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/cert.pem",
-    "/etc/ssl/ca-bundle.pem",
-)
-#: These clients bring roots of their own.
-_OWN_ROOTS_VARIABLES = ("NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE")
+_ROOTS = (TLS_ROOTS, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem", "/etc/ssl/ca-bundle.pem")
+#: For the clients that would use roots of their own.
+TLS_VARIABLES = ("NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE")
 _BUNDLE_VARIABLES = (
-    *_OWN_ROOTS_VARIABLES,
+    *TLS_VARIABLES,
     *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO", "DENO_CERT"),
 )
 #: The capability-shell writes the runtime's roots there, with the operation's authority: see native/trust.zig.
@@ -54,7 +50,7 @@ class ProxySettings:
             trusting = dict.fromkeys(_BUNDLE_VARIABLES, f"{_TRUST_FOLDER}/roots.pem")
             trusting["HW_PROXY_KEY_HASH"] = self.trust.key_hash
         return {
-            **dict.fromkeys(_OWN_ROOTS_VARIABLES, _ROOTS[0]),
+            **dict.fromkeys(TLS_VARIABLES, TLS_ROOTS),
             **runtime,
             **self.placeholders,
             **trusting,
@@ -69,7 +65,7 @@ class ProxySettings:
         """What is added to the shell's request. Roots that the runtime's variables name stay trusted."""
         if not self.trust:
             return {}
-        roots = [*_ROOTS, *sorted({runtime[name] for name in _BUNDLE_VARIABLES if name in runtime})]
+        roots = [*_ROOTS, *sorted({runtime[name] for name in _BUNDLE_VARIABLES if runtime.get(name)})]
         return {"trust": {"folder": _TRUST_FOLDER, "authority": self.trust.authority, "roots": roots}}
 
 

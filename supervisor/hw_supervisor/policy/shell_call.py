@@ -13,8 +13,19 @@ from hw_supervisor.policy.profile import HOME
 from hw_supervisor.policy.proxy_settings import ProxySettings
 
 #: The kernel opens a program's dynamic loader for execution too.
-_LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
+_LOADERS = (
+    *("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1"),
+    *("/lib/ld-musl-x86_64.so.1", "/lib/ld-musl-aarch64.so.1"),
+)
 _RLIMITS = [{"resource": "NOFILE", "value": 8192}]
+#: Tells tools what cannot work in a sandbox. A runtime gets these if it has an image or helpers.
+_FOR_TOOLS = {
+    "ASAN_OPTIONS": "detect_leaks=0",  # the leak check needs ptrace
+    "LSAN_OPTIONS": "detect_leaks=0",
+    "FAKEROOTDONTTRYCHOWN": "1",  # it expects EPERM, and an unmapped uid gives EINVAL
+    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",  # Open MPI would use process_vm_readv
+    "UV_USE_IO_URING": "0",
+}
 
 
 @dataclass(frozen=True)
@@ -60,8 +71,13 @@ def guest_argv(package: str, module: str = "__main__") -> list[str]:
     return ["python3", "-I", "-S", "-c", code]
 
 
+def for_tools(runtime: Runtime) -> dict[str, str]:
+    return _FOR_TOOLS if runtime.image or runtime.helpers else {}
+
+
 def _environment(runtime: Runtime, limits: Limits) -> dict[str, str]:
     memory = limits.memory_max_bytes // MIB
     values = {"cpus": math.ceil(cpu_share(limits.cpu_max)), "memoryMiB": memory, "heapMiB": memory * 3 // 4}
     base = {"HOME": HOME, "LANG": "C.UTF-8", "PATH": ":".join(runtime.path), "TMPDIR": "/tmp", "USER": "sandbox"}
-    return base | {name: Template(value).substitute(values) for name, value in runtime.env.items()}
+    own = {name: Template(value).substitute(values) for name, value in runtime.env.items()}
+    return base | for_tools(runtime) | own

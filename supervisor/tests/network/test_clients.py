@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from pathlib import Path
+from urllib.parse import unquote_to_bytes
 
 import pytest
 
@@ -64,6 +65,39 @@ def test_java_with_both_of_its_clients(online, site):
     } }"""
     online.write("Get.java", source.encode())
     assert succeeds(online.exec(["java", "/workspace/input/Get.java", f"{site}/hello"]), site) == "hello\n" * 2
+
+
+NODE = """const url = process.argv[1];
+fetch(url).then(answer => answer.text()).then(text => {
+    process.stdout.write(text);
+    require(url.split(":")[0]).get(url, answer => answer.pipe(process.stdout));
+})"""
+
+
+def test_node_with_its_own_fetch_and_its_default_agents(online, site):
+    assert succeeds(online.exec(["node", "-e", NODE, f"{site}/hello"]), site) == "hello\n" * 2
+
+
+def test_a_local_server_is_reached_directly_by_each_of_its_names(world):
+    java = "class A { public static void main(String[] a) throws Exception { for (var u : a) new java.net.URL(u).openStream(); } }"
+    node = (
+        "for (const url of process.argv.slice(1)) { fetch(url); require('http').get(url, answer => answer.resume()) }"
+    )
+    python = "import sys, urllib.request as u; [u.urlopen(url) for url in sys.argv[1:]]"
+    urls = [f"http://{name}:8000/" for name in ("0.0.0.0", "sandbox", "localhost", "127.0.0.1")]
+    with world.client.run("tests") as run, run.session(network="proxy-only") as session:
+        session.write("A.java", java)
+        session.start(["python3", "-m", "http.server", "8000"])
+        assert session.exec(["curl", "-fsS", "--retry", "9", "--retry-connrefused", urls[-1]]).status == "ok"
+        for argv in (["curl", "-fsS"], ["python3", "-c", python], ["node", "-e", node], ["java", "A.java"]):
+            assert (call := session.exec([*argv, *urls])).status == "ok", call.stderr
+        assert (call := session.browse({"type": "goto", "url": urls[1]})).status == "ok", call.message
+    assert (session.result.egress.allowed, session.result.egress.refused) == ([], [])
+
+
+def test_a_query_with_bytes_that_are_not_ascii(world, online, site):
+    assert succeeds(online.exec(["curl", "-fsS", f"{site}/hello?q=Grüße"]), site) == "hello\n"
+    assert unquote_to_bytes(world.requests[0].path.encode("latin-1")) == "/hello?q=Grüße".encode()
 
 
 PROJECT = {

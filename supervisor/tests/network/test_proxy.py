@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Network, ip_address
 
 import pytest
-from hw_egress.dialer import is_own_address
 
 from hw_client.client import WorkerError
 from hw_client.run import Run
+from hw_egress.dialer import is_own_address
 from hw_probes import internet, netns
 from hw_spec.egress import EgressPolicy
 from hw_spec.hashing import canonical_digest
@@ -308,6 +308,66 @@ def test_a_hello_for_another_host_is_refused_before_a_byte_goes_out(online):
     _, result = exchange(online, connect + hello, connect + b"\x15\x03\x01\x00\x02\x01\x5a" + hello)
     assert refusals(result) == {("site.test", "sni_mismatch"), ("site.test", "bad_client_hello")}
     assert (result.egress.allowed, result.egress.bytes_sent) == ([], 0)
+
+
+def test_a_name_is_looked_up_as_it_is_written_and_in_no_search_domain(world, online):
+    _, result = exchange(online, get("none.site.test"), get("site.test"))
+    assert refusals(result) == {("none.site.test", "name_not_found")}
+    assert set(world.lookups) == {"none.site.test", "site.test"}
+
+
+def test_https_in_absolute_form_goes_to_a_verified_server(world, online):
+    (world.folder / "hello").write_text("hello")
+    urls = ("site.test/hello", "no.certificate.site.test/hello")
+    answers, result = exchange(online, *(f"GET https://{url} HTTP/1.1\r\nHost: x\r\n\r\n".encode() for url in urls))
+    assert (answers[0][-5:], refusals(result)) == (b"hello", {("no.certificate.site.test", "bad_certificate")})
+    assert [(r.headers["Host"], r.server.server_address[1]) for r in world.requests] == [("site.test", 443)]
+
+
+def test_a_websocket_over_plain_http(online, websocket_echo):
+    upgrade = "Connection: keep-alive, Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Key: AAAA\r\n"
+    (answer,), _ = exchange(online, get("site.test", "/ws", upgrade) + b"\x81\x84\0\0\0\0ping")
+    assert (answer[9:12], answer.partition(b"\r\n\r\n")[2]) == (b"101", b"\x81\x04None\x81\x04ping")
+    assert online.exec([*websocket_echo, "ws://site.test/ws"]).stdout == "None\nping\n"
+
+
+def test_headers_for_one_hop_go_no_further_in_either_direction(world, online):
+    world.pages["hop"] = lambda request: request.answer(
+        200, request.body(), Connection="x-Back", X_Back="1", X_Kept="1"
+    )
+    named = "Connection: X-Hop, content-length\r\nConnection: upgrade\r\nUpgrade: h2c\r\nx-hop: 1\r\nX-Kept: 1\r\n"
+    (answer,), _ = exchange(online, get("site.test", "/hop", f"{named}Content-Length: 2\r\n") + b"hi")
+    assert dict(world.requests[0].headers) == {
+        "Host": "site.test", "X-Kept": "1", "Content-Length": "2", "Via": "1.1 humanwork", "Connection": "close",
+    }  # fmt: skip
+    assert [text in answer for text in (b"X-Back", b"X-Kept", b"Via: 1.1 humanwork", b"\nhi")] == [False, *[True] * 3]
+
+
+def test_an_interim_answer_and_chunks_go_only_to_a_client_that_knows_them(world, online):
+    sent = b"HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+    world.pages["early"] = lambda request: request.wfile.write(sent + b"2\r\nhi\r\n0\r\nSum: 1\r\n\r\n")
+    (new, old), _ = exchange(online, get("site.test", "/early"), b"GET http://site.test/early HTTP/1.0\r\n\r\n")
+    assert (new[9:12], new.endswith(b"hi\r\n0\r\nSum: 1\r\n\r\n"), b"\r\nDate: " in new) == (b"103", True, True)
+    assert (old[9:12], old.partition(b"\r\n\r\n")[2]) == (b"200", b"hi")
+
+
+def test_the_other_duties_that_rfc_9110_and_9112_give_a_proxy(world, online):
+    world.pages["any"] = lambda request: request.answer(200)
+    statuses = {
+        b"\r\nGET http://site.test:/any HTTP/1.1\nHost: x\n\n": b"200",
+        b"OPTIONS http://site.test/any HTTP/1.1\r\nHost: x\r\nMax-Forwards: 3\r\n\r\n": b"200",
+        b"OPTIONS http://site.test/any HTTP/1.1\r\nHost: x\r\nMax-Forwards: 0\r\n\r\n": b"200",
+        b"POST http://site.test/any HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n": b"400",
+        b"POST http://site.test/any HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: gzip\r\n\r\n": b"501",
+        b"GET http://site.test/any HTTP/1.1\r\nHost : x\r\n\r\n": b"400",
+        b"GET http://site.test/any HTTP/2.0\r\nHost: x\r\n\r\n": b"505",
+        b"POST http://evil.test/ HTTP/1.1\r\nHost: x\r\nContent-Length: 3000000\r\n\r\n" + bytes(3_000_000): b"403",
+        b"HEAD http://evil.test/ HTTP/1.1\r\nHost: x\r\n\r\n": b"403",
+    }
+    answers, _ = exchange(online, *statuses)
+    assert [answer[9:12] for answer in answers] == list(statuses.values())
+    assert answers[-1].endswith(b"\r\n\r\n")
+    assert [request.headers["Max-Forwards"] for request in world.requests] == [None, "2"]
 
 
 def test_the_caps(world):
