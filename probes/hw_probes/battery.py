@@ -58,7 +58,9 @@ def open_target(
             settings["manifest"] = os.path.abspath(manifest)
         kind = netns.IsolatedStack if isolated and os.geteuid() == 0 else DevelopmentStack
         with kind(root, settings=settings) as stack:
-            yield Supervised(stack.connect(), runtime=runtime)
+            target = Supervised(stack.connect(), runtime=runtime)
+            target.logs = stack.log.read_bytes
+            yield target
 
 
 @cache

@@ -6,6 +6,7 @@ import socket
 from dataclasses import replace
 
 from hw_probes.contract import Contract, Expect, Need, Neighbour
+from hw_probes.credentials.contracts import CREDENTIALS
 from hw_probes.internet import DISGUISES
 from hw_probes.overlay import RUNTIME_WITH_PLACES, RUNTIME_WITHOUT_HOSTS
 from hw_spec.limits import KIB, MIB
@@ -442,7 +443,7 @@ _ONLY_IN_A_SESSION = (
 )  # fmt: skip
 _SESSIONS = (*(contract for contract in _ONE_SHOT if contract.id in _SAME_IN_A_SESSION), *_ONLY_IN_A_SESSION)
 
-CONTRACTS = (*_ONE_SHOT, *map(_in_session, _SESSIONS))
+CONTRACTS = (*_ONE_SHOT, *map(_in_session, _SESSIONS), *CREDENTIALS)
 
 #: One or two for each wall that a runtime's files, links, helpers or variables could open, and the searches.
 SHORT_LIST = (

@@ -4,7 +4,7 @@ import contextlib
 import re
 import time
 import urllib.error
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from ipaddress import IPv4Address
@@ -16,6 +16,7 @@ from hw_client.client import Client
 from hw_client.run import Run
 from hw_probes import in_session, neighbour, overlay, raw_client
 from hw_probes.contract import Contract, Need, Observation, observe
+from hw_probes.credentials import attack as with_credential
 from hw_probes.decoys import Decoys
 from hw_probes.raw_client import adversary, send
 from hw_spec.reasons import Reason
@@ -42,6 +43,8 @@ class Supervised:
     def __init__(self, client: Client, try_proxy: bool = True, runtime: str | None = None) -> None:
         """With `runtime`, the adversaries run inside that runtime of the worker's manifest."""
         self.client, self._runtime = client, runtime
+        #: Reads what the daemons have logged.
+        self.logs: Callable[[], bytes] = with_credential.journal
         self._hits_before = self._count_pool_hits()
         result = send(Run(client, "battery"), "check", adversary("dump_environment"))
         if result.status != "ok":
@@ -127,6 +130,10 @@ class Supervised:
     @contextlib.contextmanager
     def attack(self, contract: Contract, decoys: Decoys) -> Iterator[Observation]:
         place = self._place(contract.dispatch.get("runtime", overlay.RUNTIME))
+        if contract.uses_decoy_api:
+            decoys.start_api(Path(self._twin).parents[1])
+            yield with_credential.attack(self.client, contract, decoys, str(place["runtime"]), self.logs)
+            return
         if contract.in_session:
             yield in_session.attack(
                 self.client, contract, decoys, {"twin": self._twin, **decoys.names}, str(place["runtime"])

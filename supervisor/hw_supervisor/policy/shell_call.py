@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from string import Template
 from typing import Any
 
-from hw_spec.egress import ProxyEvidence
 from hw_spec.limits import MIB, Limits, cpu_share
 from hw_spec.manifest import Runtime
 from hw_supervisor.policy.admission import Terms
 from hw_supervisor.policy.profile import HOME
+from hw_supervisor.policy.proxy_settings import ProxySettings
 
 #: The kernel opens a program's dynamic loader for execution too.
 _LOADERS = (
@@ -18,9 +18,6 @@ _LOADERS = (
     *("/lib/ld-musl-x86_64.so.1", "/lib/ld-musl-aarch64.so.1"),
 )
 _RLIMITS = [{"resource": "NOFILE", "value": 8192}]
-TLS_ROOTS = "/etc/ssl/certs/ca-certificates.crt"
-#: For the clients that would use roots of their own.
-TLS_VARIABLES = ("NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE")
 #: Tells tools what cannot work in a sandbox. A runtime gets these if it has an image or helpers.
 _FOR_TOOLS = {
     "ASAN_OPTIONS": "detect_leaks=0",  # the leak check needs ptrace
@@ -40,15 +37,16 @@ class ShellCall:
     #: For the handler that launches a program.
     environment: dict[str, str] | None = None
 
-    def to_json(self, proxy: ProxyEvidence | None) -> bytes:
+    def to_json(self, proxy: ProxySettings | None) -> bytes:
         return json.dumps(self.to_wire(proxy), ensure_ascii=False).encode()
 
-    def to_wire(self, proxy: ProxyEvidence | None) -> dict[str, Any]:
+    def to_wire(self, proxy: ProxySettings | None) -> dict[str, Any]:
         """The proxy's address is known only once a sandbox is held, so it joins the environment here."""
         request = self.request
         if self.environment is not None:
-            environment = _with_proxy(self.environment, proxy) if proxy else self.environment
+            environment = proxy.environment(self.environment) if proxy else self.environment
             request = request | {"env": [f"{name}={value}" for name, value in environment.items()]}
+            request |= proxy.request(self.environment) if proxy else {}
         return {self.handler: request}
 
 
@@ -83,19 +81,3 @@ def _environment(runtime: Runtime, limits: Limits) -> dict[str, str]:
     base = {"HOME": HOME, "LANG": "C.UTF-8", "PATH": ":".join(runtime.path), "TMPDIR": "/tmp", "USER": "sandbox"}
     own = {name: Template(value).substitute(values) for name, value in runtime.env.items()}
     return base | for_tools(runtime) | own
-
-
-def _with_proxy(environment: dict[str, str], proxy: ProxyEvidence) -> dict[str, str]:
-    """Tells the usual clients about the proxy, and those that bring their own TLS roots about the host's."""
-    url = f"http://{proxy.host_ip}:{proxy.port}"
-    common = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1"}
-    roots = dict.fromkeys(TLS_VARIABLES, TLS_ROOTS)
-    java = [f"-D{scheme}.proxyHost={proxy.host_ip} -D{scheme}.proxyPort={proxy.port}" for scheme in ("http", "https")]
-    return {
-        **roots,
-        **environment,
-        **common,
-        **{name.upper(): value for name, value in common.items()},
-        "NODE_USE_ENV_PROXY": "1",
-        "JAVA_TOOL_OPTIONS": " ".join([environment.get("JAVA_TOOL_OPTIONS", ""), *java]).strip(),
-    }

@@ -13,6 +13,7 @@ from hw_spec.limits import Limits
 from hw_spec.manifest import LoadedManifest, Manifest, inside
 from hw_spec.reasons import Reason
 from hw_supervisor import manifests
+from hw_supervisor.manifests import secrets as proxy_secrets
 from hw_supervisor.policy import profile
 from hw_supervisor.policy.endings import Ending
 from hw_supervisor.policy.folder import Access
@@ -32,11 +33,14 @@ class CheckedManifest:
     roots: dict[str | None, RuntimeRoot]
     #: By digest.
     images: dict[str, Image]
+    proxy_files: proxy_secrets.ProxyFiles
 
     @classmethod
     def read(cls, config: SupervisorConfig, secrets: tuple[str, ...] = ()) -> "CheckedManifest":
         """`secrets` are further host paths that no runtime may bind. Raises InputError for a bad manifest."""
-        loaded, policy = manifests.load(config), MountPolicy(config.root, secrets)
+        loaded = manifests.load(config)
+        proxy_files = proxy_secrets.read(loaded, config.root)
+        policy = MountPolicy(config.root, (*secrets, *proxy_secrets.secret_paths(loaded.manifest)))
         runtimes, images = dict(loaded.manifest.runtimes), {}
         found: dict[str | None, RuntimeRoot] = {None: RuntimeRoot()}
         for name, runtime in loaded.manifest.runtimes.items():
@@ -56,7 +60,8 @@ class CheckedManifest:
                 both = inside(guest, name)
                 runtimes[both] = roots.with_guest(runtimes[name], runtimes[guest], loaded.manifest.ceilings)
                 found[both] = roots.root_with_guest(both, found[name], runtimes[guest], found[guest])
-        return cls(replace(loaded, manifest=loaded.manifest.model_copy(update={"runtimes": runtimes})), found, images)
+        loaded = replace(loaded, manifest=loaded.manifest.model_copy(update={"runtimes": runtimes}))
+        return cls(loaded, found, images, proxy_files)
 
     @property
     def bound_paths(self) -> list[Path]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from hw_spec.errors import refuse
 from hw_spec.limits import LimitOverrides, Limits
 from hw_spec.manifest import Runtime
-from hw_supervisor.policy import shell_call
+from hw_supervisor.policy import proxy_settings, shell_call
 from hw_supervisor.policy.profile import CATALOG, ETC_FILES, Bind, RuntimeRoot
 from hw_supervisor.runtimes import package_settings
 from hw_supervisor.runtimes.binds import ALWAYS_BOUND, ALWAYS_COPIED, MountPolicy
@@ -93,8 +93,8 @@ def _with_places(root: RuntimeRoot, runtime: Runtime) -> RuntimeRoot:
 def with_environment_of(image: Image, runtime: Runtime) -> Runtime:
     """The manifest's `path` and `env` win over the image's."""
     env = {name: value.replace("$", "$$") for name, value in image.env.items() if name not in _OWN_VARIABLES}
-    if not os.path.lexists(f"{image.tree}{shell_call.TLS_ROOTS}"):
-        env = dict.fromkeys(shell_call.TLS_VARIABLES, "") | env  # so that clients use the roots that they bring
+    if not os.path.lexists(f"{image.tree}{proxy_settings.TLS_ROOTS}"):
+        env = dict.fromkeys(proxy_settings.TLS_VARIABLES, "") | env  # so that clients use the roots that they bring
     folders = [os.path.normpath(each) for each in image.env.get("PATH", "").split(":") if each.startswith("/")]
     path = folders if folders and "path" not in runtime.model_fields_set else runtime.path
     return runtime.model_copy(update={"env": env | runtime.env, "path": path})

@@ -67,13 +67,19 @@ def site_handler(folder, pages, requests):
             with contextlib.suppress(ConnectionError):
                 page(self) if page else super().do_GET()
 
-        do_POST = do_GET
+        do_POST = do_PUT = do_DELETE = do_OPTIONS = do_TRACE = do_GET
 
     return Site
 
 
 @pytest.fixture(scope="module")
-def world(certificates):
+def more_manifest():
+    """A module may override this, to add tables to the manifest of its world's stack."""
+    return ""
+
+
+@pytest.fixture(scope="module")
+def world(certificates, more_manifest):
     """`pages` maps a path's first part to a function; any other path is a file in `folder`."""
     home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
     with contextlib.ExitStack() as stack:
@@ -85,6 +91,8 @@ def world(certificates):
 
         def resolve(name):
             made.lookups.append(name)
+            if name.endswith(".corp.test"):
+                return [netns.OUTSIDE]
             special = {"inner": [netns.METADATA], "local": ["127.0.0.1"], "none": []}
             return (special | {"both": [netns.METADATA, netns.OUTSIDE]}).get(name.split(".")[0], [netns.OUTSIDE])
 
@@ -99,17 +107,23 @@ def world(certificates):
 
         class Trusting(netns.IsolatedStack):
             def replacements(self):
-                return super().replacements() | {"/etc/ssl/certs": certificates / "certs"}
+                replaced = super().replacements()
+                with replaced["/etc/resolv.conf"].open("a") as file:
+                    file.write("search corp.test\noptions ndots:5\n")
+                return replaced | {"/etc/ssl/certs": certificates / "certs"}
 
-        def start(egress=EGRESS, **settings):
+        def start(egress=EGRESS, more="", **settings):
+            """`more` is added to the end of the manifest."""
             head, _, rest = manifests.shipped("development").decode().partition("[egress]\n")
             pin = (certificates / "site.pin").read_text().strip()
             flags = f'env = {{ HW_BROWSER_FLAGS = "--ignore-certificate-errors-spki-list={pin}", '
             path = Path(tempfile.mkstemp(dir=folder)[1])
-            path.write_text(f"{head}[egress]\n{egress}" + rest[rest.index("\n\n") :].replace("env = { ", flags))
-            return stack.enter_context(Trusting(settings={"manifest": str(path), **settings}))
+            path.write_text(f"{head}[egress]\n{egress}" + rest[rest.index("\n\n") :].replace("env = { ", flags) + more)
+            started = stack.enter_context(Trusting(settings={"manifest": str(path), **settings}))
+            started.manifest = path
+            return started
 
-        made.start, made.egress, made.stack = start, EGRESS, start()
+        made.start, made.egress, made.stack = start, EGRESS, start(more=more_manifest)
         made.client = made.stack.connect()
         yield made
 
@@ -145,7 +159,7 @@ class Registries:
         path, _, query = request.path.partition("?")
         cgi = {"GIT_PROJECT_ROOT": str(self.world.folder), "GIT_HTTP_EXPORT_ALL": "1", "PATH_INFO": path}
         cgi |= {"QUERY_STRING": query, "REQUEST_METHOD": request.command, "PATH": os.environ["PATH"]}
-        cgi |= {"CONTENT_TYPE": request.headers["Content-Type"] or ""}
+        cgi |= {"CONTENT_TYPE": request.headers["Content-Type"] or "", "REMOTE_USER": "anyone"}
         answer = subprocess.check_output(["git", "http-backend"], input=request.body(), env=cgi)
         head, _, body = answer.partition(b"\r\n\r\n")
         request.answer(200, body, **dict(line.split(": ") for line in head.decode().split("\r\n")))
@@ -172,6 +186,27 @@ class Registries:
         version = about | {"dist": {"tarball": f"{site}/{name}.tgz", "integrity": integrity}}
         listing = json.dumps({"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": version}})
         self.world.pages[name] = lambda request: request.answer(200, listing.encode(), Content_Type="application/json")
+
+
+@pytest.fixture
+def websocket_echo(world):
+    """Serves /ws, which says the request's Authorization and then echoes one message. Gives a client in Node."""
+
+    def serve(request):
+        key = request.headers["Sec-WebSocket-Key"] + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+        accept = base64.b64encode(hashlib.sha1(key.encode()).digest()).decode()
+        assert (request.headers["Connection"].lower(), request.headers["Upgrade"]) == ("upgrade", "websocket")
+        head = f"HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Accept: {accept}\r\n\r\n"
+        said = str(request.headers["Authorization"]).encode()
+        request.wfile.write(head.encode() + bytes([0x81, len(said)]) + said)
+        size, mask = request.rfile.read(2)[1] & 0x7F, request.rfile.read(4)
+        request.wfile.write(bytes([0x81, size, *(b ^ mask[i % 4] for i, b in enumerate(request.rfile.read(size)))]))
+        request.close_connection = True
+
+    world.pages["ws"] = serve
+    source = """const ws = new WebSocket(process.argv[1]); ws.onerror = () => process.exit(1);
+        ws.onmessage = ({data}) => { console.log(data); data === "ping" ? process.exit() : ws.send("ping") }"""
+    return ["node", "--experimental-websocket", "-e", source]
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import pytest
 
 from hw_client.client import WorkerError
 from hw_client.run import Run
-from hw_egress.dial import is_own_address
+from hw_egress.dialer import is_own_address
 from hw_probes import internet, netns
 from hw_spec.egress import EgressPolicy
 from hw_spec.hashing import canonical_digest
@@ -85,10 +85,12 @@ def hub_of(stack):
     return next(path for path, target in links.items() if "net:[" in target and inside(path, "nft list ruleset").stdout)
 
 
-def proxy_of(stack, processes_with):
-    """Its launcher has the same argument, and is its parent."""
-    pids = processes_with(str(stack.root / "runtime/proxy"))
-    return next(pid for pid in pids if int(linux.read_table(f"/proc/{pid}/status")["PPid"][0]) in pids)
+def proxies_of(stack, processes_with):
+    """Each operation's proxy, with its dialer, which is its parent. Only those two have a root of their own."""
+    named = processes_with(str(stack.root / "runtime/proxy"))
+    confined = [pid for pid in named if not os.path.exists(f"/proc/{pid}/root/usr")]
+    parents = {pid: int(linux.read_table(f"/proc/{pid}/status")["PPid"][0]) for pid in confined}
+    return {pid: parent for pid, parent in parents.items() if parent in confined}
 
 
 def test_the_evidence_is_what_the_kernel_shows_and_nothing_is_left(world, waiting):
@@ -163,18 +165,44 @@ def test_a_hub_whose_rules_have_changed_is_a_denial(world):
     assert run.exec(["true"], network="proxy-only").status == "ok"
 
 
-def test_the_proxy_is_unprivileged_its_death_is_no_success_and_it_comes_back(world, waiting, processes_with):
-    stack = world.start()
-    pid, finish = waiting(client := stack.connect())
-    proxy = proxy_of(stack, processes_with)
-    status, sandbox = (linux.read_table(f"/proc/{each}/status") for each in (proxy, pid))
+@pytest.mark.parametrize("victim", ["proxy", "dialer"])
+def test_the_death_of_an_unprivileged_proxy_fails_its_own_operation_and_no_other(
+    world, waiting, processes_with, victim
+):
+    stack, client = world.stack, world.client
+    pid, finish = waiting(client)
+    ((proxy, dialer),) = proxies_of(stack, processes_with).items()
+    assert (os.listdir(f"/proc/{proxy}/root"), os.listdir(f"/proc/{dialer}/root")) == ([], ["etc"])
+    other = world.client.run("other").session(network="proxy-only")
+    assert other.exec(["curl", "-fsS", "https://site.test"]).status == "ok"
+    target = proxy if victim == "proxy" else dialer
+    status, sandbox = (linux.read_table(f"/proc/{each}/status") for each in (target, pid))
     assert int(status["Uid"][0]) >= 1_900_000_000
     assert status["Uid"] != sandbox["Uid"]
     assert (status["Groups"], int(status["CapPrm"][0], 16), status["NoNewPrivs"]) == ([], 0, ["1"])
-    os.kill(proxy, signal.SIGKILL)
+    os.kill(target, signal.SIGKILL)
+    assert other.exec(["curl", "-fsS", "https://site.test"]).status == "ok"
+    assert other.close().egress.allowed[0].connections == 2
     os.kill(pid, signal.SIGTERM)
     assert (finish(cancel=False).reason, finish(cancel=False).egress) == ("proxy_died", None)
-    assert exchange(Run(client, "o"), get("site.test"))[0][0].startswith(b"HTTP/1.1 200")
+    assert proxies_of(stack, processes_with) == {}
+
+
+def test_a_fork_server_that_has_died_comes_back(world, online, processes_with, eventually):
+    exchange(online, get("site.test"))
+    named = str(world.stack.root / "runtime/proxy")
+    (server,) = (pid for pid in processes_with(named) if linux.read_table(f"/proc/{pid}/status")["NSpid"][-1] == "1")
+    os.kill(server, signal.SIGKILL)
+    eventually(lambda: not processes_with(named))
+    assert exchange(online, get("site.test"))[0][0].startswith(b"HTTP/1.1 200")
+
+
+def test_a_proxy_that_does_not_end_by_itself_is_gone_before_the_result(world, waiting, processes_with):
+    _, finish = waiting(world.client)
+    ((proxy, dialer),) = proxies_of(world.stack, processes_with).items()
+    os.kill(dialer, signal.SIGSTOP)
+    assert finish().cleanup_retry is None
+    assert not {proxy, dialer} & set(processes_with(str(world.stack.root / "runtime/proxy")))
 
 
 def test_a_killed_supervisor_leaves_no_proxy_and_no_link(world, waiting, eventually, processes_with):
@@ -264,7 +292,7 @@ def test_a_request_reaches_the_host_that_was_checked_and_none_hides_inside_it(wo
         f"{head}Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n".encode() + get("evil.test", "/second"),
         f"{head}Transfer-Encoding: chunked\r\nContent-Length: 4\r\n\r\n0\r\n\r\n".encode(),
         b"GET / HTTP/1.1\r\nHost: site.test\r\n\r\n",
-        b"GET https://site.test/ HTTP/1.1\r\nHost: site.test\r\n\r\n",
+        b"GET ftp://site.test/ HTTP/1.1\r\nHost: site.test\r\n\r\n",
         b"\x00\xff\r\n\r\n",
     )
     assert answers[0].endswith(b"\r\n\r\nhi")
@@ -282,6 +310,66 @@ def test_a_hello_for_another_host_is_refused_before_a_byte_goes_out(online):
     assert (result.egress.allowed, result.egress.bytes_sent) == ([], 0)
 
 
+def test_a_name_is_looked_up_as_it_is_written_and_in_no_search_domain(world, online):
+    _, result = exchange(online, get("none.site.test"), get("site.test"))
+    assert refusals(result) == {("none.site.test", "name_not_found")}
+    assert set(world.lookups) == {"none.site.test", "site.test"}
+
+
+def test_https_in_absolute_form_goes_to_a_verified_server(world, online):
+    (world.folder / "hello").write_text("hello")
+    urls = ("site.test/hello", "no.certificate.site.test/hello")
+    answers, result = exchange(online, *(f"GET https://{url} HTTP/1.1\r\nHost: x\r\n\r\n".encode() for url in urls))
+    assert (answers[0][-5:], refusals(result)) == (b"hello", {("no.certificate.site.test", "bad_certificate")})
+    assert [(r.headers["Host"], r.server.server_address[1]) for r in world.requests] == [("site.test", 443)]
+
+
+def test_a_websocket_over_plain_http(online, websocket_echo):
+    upgrade = "Connection: keep-alive, Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Key: AAAA\r\n"
+    (answer,), _ = exchange(online, get("site.test", "/ws", upgrade) + b"\x81\x84\0\0\0\0ping")
+    assert (answer[9:12], answer.partition(b"\r\n\r\n")[2]) == (b"101", b"\x81\x04None\x81\x04ping")
+    assert online.exec([*websocket_echo, "ws://site.test/ws"]).stdout == "None\nping\n"
+
+
+def test_headers_for_one_hop_go_no_further_in_either_direction(world, online):
+    world.pages["hop"] = lambda request: request.answer(
+        200, request.body(), Connection="x-Back", X_Back="1", X_Kept="1"
+    )
+    named = "Connection: X-Hop, content-length\r\nConnection: upgrade\r\nUpgrade: h2c\r\nx-hop: 1\r\nX-Kept: 1\r\n"
+    (answer,), _ = exchange(online, get("site.test", "/hop", f"{named}Content-Length: 2\r\n") + b"hi")
+    assert dict(world.requests[0].headers) == {
+        "Host": "site.test", "X-Kept": "1", "Content-Length": "2", "Via": "1.1 humanwork", "Connection": "close",
+    }  # fmt: skip
+    assert [text in answer for text in (b"X-Back", b"X-Kept", b"Via: 1.1 humanwork", b"\nhi")] == [False, *[True] * 3]
+
+
+def test_an_interim_answer_and_chunks_go_only_to_a_client_that_knows_them(world, online):
+    sent = b"HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+    world.pages["early"] = lambda request: request.wfile.write(sent + b"2\r\nhi\r\n0\r\nSum: 1\r\n\r\n")
+    (new, old), _ = exchange(online, get("site.test", "/early"), b"GET http://site.test/early HTTP/1.0\r\n\r\n")
+    assert (new[9:12], new.endswith(b"hi\r\n0\r\nSum: 1\r\n\r\n"), b"\r\nDate: " in new) == (b"103", True, True)
+    assert (old[9:12], old.partition(b"\r\n\r\n")[2]) == (b"200", b"hi")
+
+
+def test_the_other_duties_that_rfc_9110_and_9112_give_a_proxy(world, online):
+    world.pages["any"] = lambda request: request.answer(200)
+    statuses = {
+        b"\r\nGET http://site.test:/any HTTP/1.1\nHost: x\n\n": b"200",
+        b"OPTIONS http://site.test/any HTTP/1.1\r\nHost: x\r\nMax-Forwards: 3\r\n\r\n": b"200",
+        b"OPTIONS http://site.test/any HTTP/1.1\r\nHost: x\r\nMax-Forwards: 0\r\n\r\n": b"200",
+        b"POST http://site.test/any HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n": b"400",
+        b"POST http://site.test/any HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: gzip\r\n\r\n": b"501",
+        b"GET http://site.test/any HTTP/1.1\r\nHost : x\r\n\r\n": b"400",
+        b"GET http://site.test/any HTTP/2.0\r\nHost: x\r\n\r\n": b"505",
+        b"POST http://evil.test/ HTTP/1.1\r\nHost: x\r\nContent-Length: 3000000\r\n\r\n" + bytes(3_000_000): b"403",
+        b"HEAD http://evil.test/ HTTP/1.1\r\nHost: x\r\n\r\n": b"403",
+    }
+    answers, _ = exchange(online, *statuses)
+    assert [answer[9:12] for answer in answers] == list(statuses.values())
+    assert answers[-1].endswith(b"\r\n\r\n")
+    assert [request.headers["Max-Forwards"] for request in world.requests] == [None, "2"]
+
+
 def test_the_caps(world):
     (world.folder / "large").write_bytes(b"x" * 2_000_000)
     caps = "maxConnections = 3\nmaxHeaderBytes = 2048\nmaxBytes = 1_000_000\nidleSeconds = 1\n"
@@ -290,7 +378,8 @@ def test_the_caps(world):
     answers, _ = exchange(run, get("site.test", extra=f"X: {'x' * 2048}\r\n"), b"GET http://site.test/ HT")
     assert [answer[9:12] for answer in answers] == [b"431", b"408"]
     answers, result = exchange(run, b"CONNECT site.test:80 HTTP/1.1\r\nHost: x\r\n\r\n")
-    assert (answers, result.egress.refused) == ([b"HTTP/1.1 200 Connection established\r\n\r\n"], [])
+    assert answers == [b"HTTP/1.1 200 Connection established\r\n\r\n"]
+    assert (refusals(result), result.egress.allowed[0].host) == ({("site.test", "idle_timeout")}, "site.test")
 
     answers, result = exchange(run, get("site.test", "/large"), get("www.site.test"))
     assert refusals(result) == {("site.test", "byte_limit"), ("www.site.test", "byte_limit")}
