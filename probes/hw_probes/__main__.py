@@ -1,3 +1,14 @@
-from hw_probes.cli import main
+"""Where `hw-battery` starts."""
 
-main()
+from hw_spec import command
+
+
+def main() -> None:
+    command.exit_at_once_on_interrupt()
+    from hw_probes import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, Parameter
 
 import hw_spec
 from hw_client.client import WorkerError
@@ -13,6 +13,7 @@ from hw_client.stack import StackError
 from hw_probes import battery, known_limits, overlay, workloads
 from hw_probes.contracts import CONTRACTS
 from hw_probes.targets import Supervised, TargetError
+from hw_spec import command, destinations
 from hw_spec.errors import InputError, refuse
 from hw_spec.probes import BatteryRecord, Target
 from hw_spec.text import inert, quoted, suggest
@@ -80,15 +81,11 @@ def install_overlay(folder: Path, /) -> int:
     Args:
         folder: Where to put them, such as /opt/humanwork-battery.
     """
+    destinations.check_folder("FOLDER", folder)
     print(overlay.install(folder))
     return 0
 
 
 def main() -> None:
-    try:
-        sys.exit(app(exit_on_error=False))
-    except CycloptsError:
-        sys.exit(2)
-    except (EvidenceRejected, InputError, StackError, TargetError, WorkerError, OSError) as error:
-        print(f"hw-battery: {inert(str(error))}", file=sys.stderr)
-        sys.exit(2)
+    expected = (EvidenceRejected, InputError, StackError, TargetError, WorkerError)
+    command.run("hw-battery", lambda: app(exit_on_error=False), expected)

@@ -9,15 +9,15 @@ import tempfile
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, Parameter
 
 import hw_spec
+from hw_spec import command
 from hw_spec.config import DEFAULT_CONFIG, Config, SupervisorConfig
 from hw_spec.dispatch import REQUEST_MAX_BYTES, Dispatch
 from hw_spec.errors import InputError, refuse
 from hw_spec.logs import start_logging
 from hw_spec.result import Mode
-from hw_spec.text import inert
 from hw_supervisor import manifests
 from hw_supervisor.daemon import doctor as checks
 from hw_supervisor.daemon import server, status
@@ -151,10 +151,4 @@ class _Terminal:
 
 
 def main() -> None:
-    try:
-        sys.exit(app(exit_on_error=False))
-    except CycloptsError:
-        sys.exit(2)
-    except InputError as error:
-        print(f"hw-supervisor: {inert(str(error))}", file=sys.stderr)
-        sys.exit(2)
+    command.run("hw-supervisor", lambda: app(exit_on_error=False), (InputError,))

@@ -1,3 +1,14 @@
-from hw_client.cli import main
+"""Where `hw-sandbox` starts."""
 
-main()
+from hw_spec import command
+
+
+def main() -> None:
+    command.exit_at_once_on_interrupt()
+    from hw_client import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -8,14 +8,14 @@ import time
 from pathlib import Path
 from typing import Annotated, Literal
 
-from cyclopts import App, CycloptsError, Parameter, validators
+from cyclopts import App, Parameter, validators
 
 import hw_spec
 from hw_client import audit_commands, settings
 from hw_client.errors import LedgerError, OperationFailed, WorkerError
 from hw_client.stack import DevelopmentStack, StackError
+from hw_spec import command, destinations
 from hw_spec.errors import InputError
-from hw_spec.text import inert
 
 app = App(
     name="hw-sandbox",
@@ -78,6 +78,11 @@ def run(
         raise StackError("--manifest is for a private stack; unset SANDBOX_WORKER_URL, or leave it out.")
     if policy and not url:
         raise StackError("No policy can trust a private stack's new key; set SANDBOX_WORKER_URL, or name no policy.")
+    if output_dir:
+        destinations.check_folder("--output-dir", output_dir)
+    # --output-dir is made first, so the dispatch may be saved in it.
+    if save_dispatch and not (output_dir and save_dispatch.parent in (output_dir, *output_dir.parents)):
+        destinations.check_file("--save-dispatch", save_dispatch)
     # A pool would only make the one operation wait for its siblings.
     with contextlib.nullcontext() if url else DevelopmentStack(settings=_settings(manifest, poolSize=0)) as stack:
         from hw_client import job_files, terminal
@@ -117,6 +122,8 @@ def up(
     """
     if not root and (named := os.environ.get("HUMANWORK_SANDBOX_ROOT")):
         root = Path(named)
+    if root:
+        destinations.check_folder("--root", root)
     keys = _settings(manifest, poolSize=pool_size, drainSeconds=_DRAIN_SECONDS)
     with contextlib.suppress(KeyboardInterrupt), DevelopmentStack(root, port, keys, show_logs=True) as stack:
         client = stack.connect()
@@ -150,19 +157,5 @@ def main() -> None:
     failure = _FAILURE
     if sys.argv[1:2] in (["verify"], ["ledger"]):
         failure = _UNREADABLE
-    try:
-        try:
-            sys.exit(app(exit_on_error=False))
-        finally:
-            print(end="", flush=True)
-    except CycloptsError:
-        sys.exit(failure)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:
-        # As after `| head`. Python would complain when it flushes stdout again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        sys.exit(128 + signal.SIGPIPE)
-    except (InputError, StackError, WorkerError, OperationFailed, LedgerError, OSError) as error:
-        print(f"hw-sandbox: {inert(str(error))}", file=sys.stderr)
-        sys.exit(failure)
+    expected = (InputError, StackError, WorkerError, OperationFailed, LedgerError)
+    command.run("hw-sandbox", lambda: app(exit_on_error=False), expected, failure)

@@ -163,7 +163,11 @@ def _download(run: Run, output: Output, folder: Path, on_progress: OnProgress) -
         for parent in parents:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(parent, dir_fd=here)
-            here = os.open(parent, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=here)
+            try:
+                here = os.open(parent, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=here)
+            except NotADirectoryError:
+                cause = f"{output.path!r} cannot be saved, since {parent!r} there is a file or a link"
+                raise refuse("--output-dir", f"{cause}; name an empty or a new folder") from None
             stack.callback(os.close, here)
         if output.size_bytes:
             run.download(output.path, name, sha256=output.sha256, dir_fd=here, on_progress=on_progress)

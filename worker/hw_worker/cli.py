@@ -1,17 +1,16 @@
 """The `hw-worker` command."""
 
 import asyncio
-import sys
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, Parameter
 
 import hw_spec
+from hw_spec import command
 from hw_spec.config import DEFAULT_CONFIG, Config
 from hw_spec.errors import InputError
 from hw_spec.logs import start_logging
-from hw_spec.text import inert
 from hw_worker import server
 
 app = App(
@@ -42,10 +41,4 @@ def serve(
 
 
 def main() -> None:
-    try:
-        sys.exit(app(exit_on_error=False))
-    except CycloptsError:
-        sys.exit(2)
-    except InputError as error:
-        print(f"hw-worker: {inert(str(error))}", file=sys.stderr)
-        sys.exit(2)
+    command.run("hw-worker", lambda: app(exit_on_error=False), (InputError,))
