@@ -1,6 +1,8 @@
 """Writing files whole, and the key that signs reports."""
 
 import os
+import re
+import shlex
 import stat
 import tempfile
 from pathlib import Path
@@ -27,7 +29,8 @@ def replace(path: Path, data: bytes) -> None:
 def read_key(path: Path) -> SigningKey:
     key = SigningKey.from_pem(read_file(path), str(path))
     if path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-        raise refuse("", f"other users may read this key; replace it, and run chmod 600 {path}", str(path))
+        fix = f"replace it, and run chmod 600 {shlex.quote(str(path.absolute()))}"
+        raise refuse("", f"other users may read this key; {fix}", str(path))
     return key
 
 
@@ -37,9 +40,9 @@ def make_key(path: Path) -> None:
 
 
 def public_keys(given: str) -> list[str]:
-    """`given` is a public key, or a file with one on each line."""
+    """`given` is a public key, or a file with one on each line, in which `#` begins a comment."""
     is_key = given.startswith("ed25519:")
-    keys = [given] if is_key else read_file(Path(given)).decode("utf-8-sig", "replace").split()
+    keys = [given] if is_key else re.sub("#.*", "", read_file(Path(given)).decode("utf-8-sig", "replace")).split()
     try:
         for key in keys or [""]:
             key_id(key)

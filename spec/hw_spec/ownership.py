@@ -34,11 +34,12 @@ def opening(path: Path, *, trusted_uid: int = 0, allow_sticky: bool = False) -> 
 def opening_of(path: Path, status: os.stat_result, *, trusted_uid: int = 0) -> str | None:
     """The same question for one file, folder or link, from its `status` and without the way to it."""
     mode = status.st_mode
+    # The fix never changes an owner or a mode: others may depend on them, and may have changed the content already.
+    fix = "keep it outside that folder" if stat.S_ISDIR(mode) else "use a trusted copy that only root can change"
     if status.st_uid not in (0, trusted_uid):
-        return f"{path} belongs to the user {status.st_uid} (chown it to root)"
+        return f"{path} belongs to the user {status.st_uid} ({fix})"
     # The kernel ignores the mode of a link.
     if not stat.S_ISLNK(mode) and mode & (stat.S_IWGRP | stat.S_IWOTH):
-        fix = "keep it outside that folder" if _is_sticky_and_roots(status) else "chmod go-w"
         return f"{path} can be changed by {'every user' if mode & stat.S_IWOTH else 'its group'} ({fix})"
     return None
 

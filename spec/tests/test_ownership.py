@@ -31,16 +31,17 @@ def test_the_systems_own_files_are_roots():
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        (lambda path: path.chmod(0o775), "can be changed by its group (chmod go-w)"),
-        (lambda path: path.chmod(0o757), "can be changed by every user (chmod go-w)"),
-        (lambda path: os.chown(path, NOBODY, 0), f"belongs to the user {NOBODY} (chown it to root)"),
+        (lambda path: path.chmod(0o775), "can be changed by its group"),
+        (lambda path: path.chmod(0o757), "can be changed by every user"),
+        (lambda path: os.chown(path, NOBODY, 0), f"belongs to the user {NOBODY}"),
     ],
 )
 def test_each_part_of_the_way_counts(closed, name, change, said):
     assert opening(closed / "folder/file") is None
     change(closed / name)
     assert opening(closed / "folder/file") == opening(closed / "folder/file", allow_sticky=True)
-    assert opening(closed / "folder/file") == f"{closed / name} {said}"
+    fix = "use a trusted copy that only root can change" if name == "folder/file" else "keep it outside that folder"
+    assert opening(closed / "folder/file") == f"{closed / name} {said} ({fix})"
 
 
 @pytest.mark.root

@@ -147,7 +147,7 @@ def test_a_root_that_is_in_use_or_holds_other_files_is_refused(stack, own_stack,
 def test_a_root_that_a_leased_uid_cannot_reach_is_named(own_stack, open_folder):
     (open_folder / "private").mkdir(0o700)
     result = Run(own_stack(root=open_folder / "private/root").connect(), "o").exec(["true"])
-    assert f"chmod o+x {open_folder}/private" in result.message
+    assert f"path_unreachable: {open_folder}/private is closed to other users" in result.message
 
 
 def test_run_json_is_for_smoke_and_not_for_production(command, open_folder):

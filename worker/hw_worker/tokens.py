@@ -58,7 +58,8 @@ def _from_file(path: Path) -> dict[str, str]:
     with contextlib.suppress(OSError):  # it has been removed since
         if (mode := path.stat().st_mode) & (stat.S_IROTH | stat.S_IWOTH):
             access = "write" if mode & stat.S_IWOTH else "read"
-            log.warning("%s: every user may %s this file. Run chmod o-rw on it, and rotate the token.", path, access)
+            fix = "Put a new token in a file that only root and the worker can read"
+            log.warning("%s: every user may %s this file. %s.", path, access, fix)
     found = {f"{path}, line {number}": _COMMENT.sub("", line).strip() for number, line in enumerate(lines, 1)}
     return {place: text for place, text in found.items() if text}
 

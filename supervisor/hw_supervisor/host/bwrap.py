@@ -17,6 +17,8 @@ from hw_supervisor.policy.findings import EVERY_MODE, Finding
 #: The first with --disable-userns.
 OLDEST = (0, 8, 0)
 _INSTALL = "sudo apt-get install bubblewrap (Debian 12, Ubuntu 24.04 or later), or set supervisor.bwrapPath"
+#: Other programs on the host may need the original as it is.
+_USE_A_COPY = "copy it to a new folder under /opt, run chmod u-s,g-s on the copy, and set supervisor.bwrapPath to that"
 _NOBODY = 65534
 
 
@@ -48,7 +50,7 @@ def inspect(config: SupervisorConfig, launcher: Launcher) -> tuple[Bwrap | None,
     setuid = f"{path} is setuid or setgid" if mode & (stat.S_ISUID | stat.S_ISGID) else None
     other = f"{path} has the hash {binary.hash}" if config.bwrap_hash not in (None, binary.hash) else None
     if not (
-        passes("bwrap_setuid", "bubblewrap has no privilege of its own", setuid, f"sudo chmod u-s,g-s {path}")
+        passes("bwrap_setuid", "bubblewrap has no privilege of its own", setuid, _USE_A_COPY)
         and passes("bwrap_hash_mismatch", "bubblewrap has the pinned hash, if any", other, _repin("bwrapHash"))
     ) or (config.mode != "development" and ownership.opening(path)):
         return None, findings  # the last of these is reported as binary_path_writable

@@ -21,8 +21,10 @@ def _setting(proc_sys: Path, name: str) -> str | None:
         return None
 
 
-def _turn_on(name: str, value: int | str) -> str:
-    return f"echo {name}={value} | sudo tee -a /etc/sysctl.d/60-humanwork-sandbox.conf && sudo sysctl --system"
+def _turn_on(name: str, value: int) -> str:
+    """Loads our file alone. Loading every file would undo what was set since the boot, such as forwarding."""
+    file = "/etc/sysctl.d/60-humanwork-sandbox.conf"
+    return f"echo {name}={value} | sudo tee -a {file} && sudo sysctl -p {file}"
 
 
 def check(proc_sys: Path = PROC_SYS) -> Iterator[Finding]:
@@ -60,7 +62,10 @@ def _core_handler(pattern: str) -> Finding:
         problem = "kernel.core_pattern names a socket, which gets a crash whatever the core limit"
     elif pattern.startswith("|") and resource.getrlimit(resource.RLIMIT_CORE)[1] == 0:
         problem = "kernel.core_pattern names a program, and this process's hard core limit of 0 cannot be made 1"
-    fix = f"{_turn_on('kernel.core_pattern', 'core')}; or, for a program, set LimitCORE=0:1 in the supervisor's unit"
+    fix = (
+        "for a program, set LimitCORE=0:1 in the supervisor's unit; "
+        "for a socket, set the host's crash collector up to take dumps through a program"
+    )
     return Finding("core_handler_reachable", ENFORCING, "a sandbox's crash reaches no core handler", problem, fix)
 
 
@@ -68,14 +73,12 @@ def explain_launch(failure: str | None, bwrap: Path, proc_sys: Path = PROC_SYS) 
     """Whether AppArmor exempts bwrap shows only by trying, so it is blamed only for a failed trial."""
     restricted = _setting(proc_sys, "kernel.apparmor_restrict_unprivileged_userns") == "1"
     refused = bool(failure and re.search("bwrap: .*(Permission denied|not permitted|No permissions)", failure))
-    profile = f"abi <abi/4.0>, profile humanwork-bwrap {bwrap} flags=(unconfined) {{ userns, }}"
-    file = "/etc/apparmor.d/humanwork-bwrap"
     yield Finding(
         "apparmor_blocks_userns",
         EVERY_MODE,
         "AppArmor lets bwrap use user namespaces",
         f"AppArmor restricts them, as on Ubuntu 24.04 ({failure})" if restricted and refused else None,
-        f"echo '{profile}' | sudo tee {file} && sudo apparmor_parser -r {file}",
+        _exempt_from_apparmor(bwrap),
     )
     yield Finding(
         "sandbox_launch_failed",
@@ -84,3 +87,12 @@ def explain_launch(failure: str | None, bwrap: Path, proc_sys: Path = PROC_SYS) 
         None if restricted and refused else failure,
         "remove the cause; in a container, allow nested namespaces and an unmasked /proc, or use a virtual machine",
     )
+
+
+def _exempt_from_apparmor(bwrap: Path) -> str:
+    # The shell would obey a quote in the path, and AppArmor would exempt all that a wildcard matches.
+    if not re.fullmatch(r"[\w./+-]+", str(bwrap)):
+        return "install bubblewrap at a path of letters, digits and dashes, and run hw-supervisor doctor again"
+    profile = f"abi <abi/4.0>, profile humanwork-bwrap {bwrap} flags=(unconfined) {{ userns, }}"
+    file = "/etc/apparmor.d/humanwork-bwrap"
+    return f"echo '{profile}' | sudo tee {file} && sudo apparmor_parser -r {file}"

@@ -1,7 +1,6 @@
 """Checks on who can reach, and who can change, the files that the supervisor depends on."""
 
 import os
-import shlex
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -31,7 +30,7 @@ def check(sandbox_root: Path, trusted: Iterable[Path], bound: Iterable[Path]) ->
             EVERY_MODE,
             "a leased uid can reach the sandbox root and the runtimes",
             f"{closed} is closed to other users, and bwrap runs as one" if closed else None,
-            f"move what lies there to /var/lib or /opt, or run chmod o+x {shlex.quote(str(closed))}",
+            "keep the sandbox root and the runtimes outside that folder, in new ones under /var/lib and /opt",
         )
     existing = next(path for path in (sandbox_root, *sandbox_root.parents) if os.path.exists(path))
     yield Finding(
@@ -47,5 +46,6 @@ def check(sandbox_root: Path, trusted: Iterable[Path], bound: Iterable[Path]) ->
         ENFORCING,
         "only root can change the programs, the manifest and the runtimes",
         opening,
-        "install under /opt as root, or run chown root: and chmod go-w on that path",
+        "as root, install the release and the runtimes in a new folder under /opt, keep the manifest in "
+        "/etc/humanwork-sandbox, and give the sandbox root a new folder under /var/lib",
     )

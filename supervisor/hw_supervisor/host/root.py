@@ -50,7 +50,7 @@ class Root:
         if names and _MARKER not in names:
             raise refuse("supervisor.root", f"{self.path} holds other files; choose an empty or a new folder")
         if self.path.stat().st_uid != os.geteuid():
-            raise refuse("supervisor.root", f"{self.path} belongs to another user; chown it, or choose another")
+            raise refuse("supervisor.root", f"{self.path} belongs to another user; choose a new folder of your own")
         fd = os.open(self.path / _MARKER, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

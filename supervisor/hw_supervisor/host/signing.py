@@ -1,6 +1,7 @@
 """The host key that signs every result. Only the supervisor's user can read it."""
 
 import os
+import shlex
 import stat
 from pathlib import Path
 
@@ -19,7 +20,8 @@ def read_key(config: SupervisorConfig) -> SigningKey:
     key = SigningKey.from_pem(read_file(path), str(path))
     status = path.stat()
     if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-        raise refuse("", f"other users may read this key; replace it, and run chmod 600 {path}", str(path))
+        fix = f"replace it, and run chmod 600 {shlex.quote(str(path.absolute()))}"
+        raise refuse("", f"other users may read this key; {fix}", str(path))
     return key
 
 
@@ -35,5 +37,5 @@ def host_key(config: SupervisorConfig) -> SigningKey:
         draft.rename(path)
     key = read_key(config)
     if path.stat().st_uid not in (0, os.geteuid()):
-        raise refuse("", "this key belongs to another user; chown it to the supervisor's", str(path))
+        raise refuse("", "this key belongs to another user; make a new one as the supervisor's user", str(path))
     return key

@@ -50,7 +50,7 @@ def check(cgroup_root: str | None, sandbox_root: Path) -> Iterator[Finding]:
         ENFORCING,
         "a sandbox cannot escape its memory limit into swap",
         "the host has swap and no memory.swap.max" if swaps and not (root / "memory.swap.max").exists() else None,
-        "run swapoff -a, or boot with swapaccount=1",
+        "boot with swapaccount=1, or without swap",
     )
     yield Finding(
         "io_device_unknown",
