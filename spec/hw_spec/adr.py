@@ -41,3 +41,14 @@ def shipped_adr_hash() -> str:
 @cache
 def shipped_amendment_hash() -> str:
     return digest(SHIPPED_AMENDMENT.read_bytes())
+
+
+def why_not_shipped(adr_hash: str | None, amendment_hash: str | None) -> str | None:
+    """Which of the two documents is not the one in this release. None stands for one that is unread, or not needed."""
+    documents = {"ADR": (adr_hash, shipped_adr_hash()), "amendment": (amendment_hash, shipped_amendment_hash())}
+    causes = [
+        f"the {title} is {seen}, and this release ships {shipped}"
+        for title, (seen, shipped) in documents.items()
+        if seen not in (None, shipped)
+    ]
+    return "; ".join(causes) or None

@@ -17,7 +17,7 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from hw_spec import ownership
+from hw_spec import allowed_signers, ownership
 from hw_spec.adr import MOST_SIGNERS, SHIPPED, SHIPPED_AMENDMENT, SIGNER, Adr, shipped_adr_hash
 from hw_spec.config import DEFAULT_CONFIG, SupervisorConfig
 from hw_spec.errors import InputError, refuse
@@ -38,6 +38,12 @@ AMENDMENT_REMEDY = (
     "or use a manifest that does not need the amendment"
 )
 AMENDMENT_NAMESPACE = "humanwork-adr-022a"
+
+NOT_SHIPPED_BLOCKER = "adr_not_shipped"
+NOT_SHIPPED_REMEDY = (
+    "take the keys adr and amendment out of the configuration, restart the supervisor, "
+    "and install cosigns of the documents that this release ships"
+)
 
 _TIMEOUT_SECONDS = 30
 _FINGERPRINT = re.compile(rb" key (SHA256:[A-Za-z0-9+/]{43})$")
@@ -185,7 +191,7 @@ def _key_of(name: str, signatures: list[Cosign], adr: Adr, allowed: bytes, place
         if key := ask("verify", "-f", f"/proc/self/fd/{signers}", "-I", name):
             return key
         if key := ask("check-novalidate"):
-            raise refuse("", f"{name} signed with an unknown key: allowed_signers does not give {key} that name today")
+            raise refuse("", allowed_signers.why_refused(name, key, allowed))
     wanted = f"{places.title}'s digest in the namespace {quoted(places.namespace)}"
     raise refuse("", f"the signature of {name} is not one over {wanted}")
 

@@ -116,6 +116,24 @@ def test_each_fault_is_refused_with_its_cause(places, fault):
     assert cause in status.cause
 
 
+@pytest.mark.parametrize("line", ["{}", "  {} signer-b", 'namespaces="humanwork-adr-022" {} b@laptop', "\ufeff{}\r"])
+def test_a_key_without_a_name_is_told_from_an_unknown_key(places, line):
+    first, second, third = places.allowed_signers.read_text().splitlines()
+    bare = line.format(second.removeprefix("signer-b "))
+    places.allowed_signers.write_text(f"# {second}\n\n{first}\n{bare}\nssh-rsa AAAAB\n{third}\n")
+    (problem,) = check(places).problems
+    assert problem.startswith("line 4 of allowed_signers is missing the name (the principal)")
+    assert problem.endswith("begin the line with signer-b and a space")
+
+
+def test_a_misspelt_name_and_utf_16_are_pointed_out(places):
+    text = places.allowed_signers.read_text()
+    places.allowed_signers.write_text(text.replace("signer-b", "signer-B") + "#" + text.splitlines()[1])
+    assert check(places).cause.endswith("that name today (see the name and the options in its line 2)")
+    places.allowed_signers.write_text(text, "utf-16")
+    assert "save it as UTF-8" in check(places).cause
+
+
 def test_links_through_closed_folders_work(places):
     link_through(places, 0o755, "list")
     assert check(places).cosigned

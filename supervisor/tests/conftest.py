@@ -8,6 +8,10 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from hw_probes import trial_adr
+from hw_spec import adr
+from hw_spec.hashing import digest
+
 
 class Held:
     """An operation that leaves a file and then sleeps, until `release` lets it end well."""
@@ -62,3 +66,10 @@ def metrics():
         return {(s.name, *dict(sorted(s.labels.items())).values()) if s.labels else s.name: s.value for s in samples}
 
     return scrape
+
+
+@pytest.fixture
+def shipping_the_test_adr(monkeypatch):
+    """A supervisor in this process, or forked from it, takes the test ADR and amendment for the shipped ones."""
+    monkeypatch.setattr(adr, "shipped_adr_hash", lambda: digest(trial_adr.TEXT.encode()))
+    monkeypatch.setattr(adr, "shipped_amendment_hash", lambda: trial_adr.AMENDMENT_HASH)

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,11 @@ from pydantic.alias_generators import to_camel
 from hw_probes import trial_adr
 from hw_spec import cosign
 from hw_spec.config import SupervisorConfig
+from hw_spec.manifest import LoadedManifest
 from hw_supervisor import manifests
 from hw_supervisor.daemon.supervisor import Supervisor
 from hw_supervisor.host import approval, binaries
+from hw_supervisor.host.readiness import Readiness, Survey
 from hw_supervisor.policy.endings import Ending
 
 
@@ -31,6 +34,7 @@ def test_health_and_doctor_notice_a_change_without_a_restart(own_stack, settings
         return next(check["problem"] for check in checks if check["name"] == cosign.BLOCKER)
 
     assert (cosign.BLOCKER in client.health().blockers, doctor()) == (False, None)
+    assert "adr_not_shipped" in client.health().blockers
     adr.write_text(trial_adr.TEXT + " ")
     eventually(lambda: cosign.BLOCKER in client.health().blockers)
     assert "the ADR was edited" in doctor()
@@ -58,6 +62,27 @@ def test_the_amendment_is_a_blocker_only_for_a_manifest_that_needs_it(
     trial_adr.amendment_cosigned(tmp_path)
     eventually(lambda: cosign.AMENDMENT_BLOCKER not in client.health().blockers)
     assert doctor() == [True]
+
+
+@pytest.mark.usefixtures("shipping_the_test_adr")
+@pytest.mark.parametrize(
+    ("edited", "mode", "blocks"),
+    [("adr", "production", True), ("amendment", "development", True), ("amendment", "production", False)],
+)
+def test_any_document_but_the_shipped_one_blocks_production(settings, tmp_path, edited, mode, blocks):
+    """`mode` chooses the manifest, and only development's needs the amendment."""
+    places = settings | trial_adr.amendment_cosigned(tmp_path)
+    config, manifest = SupervisorConfig(**places), LoadedManifest.parse(manifests.shipped(mode), "")
+
+    def blockers():
+        readiness = Readiness("production")
+        documents = (of(config).check() for of in (approval.Approval.of_adr, approval.Approval.of_amendment))
+        readiness.publish(Survey(time.monotonic(), (), None, *documents))
+        return [finding.name for finding in readiness.blockers(manifest)]
+
+    assert blockers() == []
+    Path(places[edited]).write_text(trial_adr.TEXT + "It is my own.")
+    assert blockers()[:1] == ["adr_not_shipped"] * blocks
 
 
 def test_ssh_keygen_runs_again_only_when_a_key_could_have_expired(settings, monkeypatch):

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from hw_spec import cosign
+from hw_spec import adr, cosign
 from hw_spec.config import SupervisorConfig
 from hw_supervisor.policy.findings import PRODUCTION, Finding
 
@@ -18,6 +18,8 @@ class Cosigned:
     finding: Finding
     #: The digest of the document, while it is cosigned.
     hash: str | None
+    #: Its digest whether or not it is cosigned. None if it could not be read.
+    read_hash: str | None = None
 
 
 class Approval:
@@ -46,11 +48,19 @@ class Approval:
             if papers != self._papers or time.monotonic() >= self._recheck_at:
                 status = cosign.check(papers)
                 self._papers = papers
-                self._last = self._answer(status.cause, status.adr_hash if status.cosigned else None)
+                self._last = self._answer(status.cause, status.adr_hash)
                 self._recheck_at = time.monotonic() + (_RECHECK_SECONDS if status.cosigned else _RETRY_SECONDS)
         except Exception as error:
             self._papers, self._last = None, self._answer(f"the check failed: {error!r}", None)
         return self._last
 
     def _answer(self, problem: str | None, digest: str | None) -> Cosigned:
-        return Cosigned(Finding(self._blocker, PRODUCTION, self._requirement, problem, self._remedy), digest)
+        finding = Finding(self._blocker, PRODUCTION, self._requirement, problem, self._remedy)
+        return Cosigned(finding, None if problem else digest, digest)
+
+
+def check_shipped(decision: Cosigned, amendment: Cosigned | None) -> Finding:
+    """Anyone can write a document and sign it, so only a cosign of the shipped ones counts."""
+    problem = adr.why_not_shipped(decision.read_hash, amendment.read_hash if amendment else None)
+    requirement = "the ADR is the one that this release ships"
+    return Finding(cosign.NOT_SHIPPED_BLOCKER, PRODUCTION, requirement, problem, cosign.NOT_SHIPPED_REMEDY)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hw_spec.manifest import LoadedManifest
 from hw_spec.reasons import Reason
 from hw_spec.result import Mode
-from hw_supervisor.host.approval import Cosigned
+from hw_supervisor.host.approval import Cosigned, check_shipped
 from hw_supervisor.host.bwrap import Bwrap
 from hw_supervisor.host.reserve import DISK_FULL
 from hw_supervisor.policy.endings import Ending
@@ -90,4 +90,5 @@ class Readiness:
             "look for a disk or a mount that hangs, and restart the supervisor if it does not recover",
         )
         amendment = [survey.amendment.finding] if manifest.needs_amendment else []
-        return [*survey.findings, age, survey.adr.finding, *amendment, *self.trial]
+        shipped = check_shipped(survey.adr, survey.amendment if manifest.needs_amendment else None)
+        return [*survey.findings, age, shipped, survey.adr.finding, *amendment, *self.trial]

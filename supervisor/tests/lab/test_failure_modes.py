@@ -183,6 +183,7 @@ def test_the_workspace_helper_has_a_cgroup_of_its_own(rig):
     assert rig.leftovers() == []
 
 
+@pytest.mark.usefixtures("shipping_the_test_adr")
 def test_production_needs_the_amendment_only_for_a_manifest_that_opts_in(rig, eventually):
     papers = rig.prepare().place / "papers"
     settings = trial_adr.cosigned(papers) | trial_adr.amendment_unsigned(papers)

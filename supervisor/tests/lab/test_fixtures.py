@@ -39,6 +39,7 @@ def cancel_with_an_obstacle(rig, recorder, eventually, processes_with):
     obstacle.rmdir()
 
 
+@pytest.mark.usefixtures("shipping_the_test_adr")
 def test_capture_the_evidence_fixtures(rig, eventually, processes_with):
     recorder = Recorder(rig.prepare().url, rig.token)
     approval = trial_adr.cosigned(rig.place / "approval")
