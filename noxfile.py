@@ -240,7 +240,7 @@ def report(session: nox.Session) -> None:
     if "lab" in _done or (OUT / "lab/cutover").exists():
         trusted = ["--trusted-key", str(OUT / "lab/cutover/trusted-key")]
         in_lab = _check(session, OUT / "lab/cutover", [*attached, *trusted])
-        if "lab" in _done and in_lab != ["adr_cosign_pending"]:
+        if "lab" in _done and in_lab != ["lab_run", "adr_cosign_pending"]:
             faults.append(f"the lab's blockers are {in_lab}")
     if faults:
         session.error(f"this NO_GO is not the expected one: {', '.join(faults)}")
@@ -340,5 +340,5 @@ def _copy_tests(folder: Path) -> None:
     for pattern in ("*/tests", "probes/knockout", "docs", "supervisor/deploy", "evidence-fixtures"):
         for source in set(ROOT.glob(pattern)) - {ROOT / "compat/tests"}:  # those need the checkout
             shutil.copytree(source, folder / source.relative_to(ROOT), ignore=ignore)
-    for name in ("conftest.py", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, folder)
+    for name in ("conftest.py", "pyproject.toml", "README.md", "probes/trial_build.py"):
+        shutil.copy(ROOT / name, folder / name)

@@ -11,11 +11,13 @@ from typing import Annotated
 from cyclopts import App, CycloptsError, Parameter
 
 import hw_spec
-from hw_reports import cosigning, files, gather
+from hw_reports import changes, cosigning, files, gather, outputs
 from hw_reports import page as html_page
+from hw_reports.demands import Demands
 from hw_reports.evidence import Running, Trials
 from hw_reports.statement import Statement
 from hw_reports.summary import Summary
+from hw_spec import command, destinations
 from hw_spec.config import DEFAULT_CONFIG, SupervisorConfig
 from hw_spec.cosign import Places
 from hw_spec.dsse import SigningKey
@@ -58,23 +60,31 @@ def report(
         allure: The Allure report, for the page to link to.
         as_json: Print JSON.
     """
-    collector = gather.Collector(_or_default(config, DEFAULT_CONFIG))
-    key = _or_default(key, DEFAULT_KEY)
+    config, key = _or_default(config, DEFAULT_CONFIG), _or_default(key, DEFAULT_KEY)
+    destinations.check_folder("--out", out)
+    inputs = [config, key, wheel, knockout, allure]
+    if out.is_dir():
+        outputs.check_page("--out", out / PAGE, [*inputs, reuse])
+        for name in (REPORT, PREVIOUS):
+            outputs.check("--out", out / name, inputs)
+    collector = gather.Collector(config)
     signer = files.read_key(key) if key else SigningKey()
     knockouts = html_page.read_knockouts(knockout) if knockout else []
     if collector.settings.mode == "production":
         reuse = _or_default(reuse, out / REPORT)
     earlier = _earlier_trials(reuse, [signer.public] if key else []) if reuse else None
-    out.mkdir(parents=True, exist_ok=True)
-    if not os.access(out, os.W_OK):
-        raise refuse("--out", f"you may not write to {out}; name another folder")
     statement = Statement.of(collector.collect(earlier, wheel, one_off_key=not key), signer.public)
     summary = Summary.of(statement, datetime.now(UTC))
+    out.mkdir(parents=True, exist_ok=True)
     # The report comes last, so that a failure leaves the earlier one.
     html_page.write(out / PAGE, summary, knockouts, allure)
-    if (out / REPORT).is_file():
-        files.replace(out / PREVIOUS, (out / REPORT).read_bytes())
-    files.replace(out / REPORT, statement.sign(signer))
+    try:
+        if (out / REPORT).is_file():
+            files.replace(out / PREVIOUS, (out / REPORT).read_bytes())
+        files.replace(out / REPORT, statement.sign(signer))
+    except BaseException:
+        (out / PAGE).unlink()  # it would speak for a report that is not there
+        raise
     return _show(summary, as_json, report=out / REPORT, page=out / PAGE)
 
 
@@ -84,6 +94,9 @@ def check(
     /,
     *,
     trusted_key: list[str] | None = None,
+    host: str | None = None,
+    wheel_digest: str | None = None,
+    signer: list[str] | None = None,
     page: Path | None = None,
     knockout: Path | None = None,
     allure: Path | None = None,
@@ -94,17 +107,53 @@ def check(
     Args:
         report: The signed report.
         trusted_key: A public key from `hw-cutover key`, or a file of them. Without one, no report is GO.
-        page: Write the verified report's page here.
+        host: Demand this host, by its name or its id.
+        wheel_digest: Demand the wheel with this SHA-256.
+        signer: Demand that these keys, and no others, cosigned. Give SHA256:... or NAME=SHA256:... for each signer.
+        page: Write the verified report's page here. The old page is removed, even if the check fails.
         knockout: The knock-out matrix's records, for the page.
         allure: The Allure report, for the page to link to.
         as_json: Print JSON.
     """
-    trusted = [key for given in trusted_key or () for key in files.public_keys(given)]
-    summary = Summary.of(Statement.open(report, trusted), datetime.now(UTC))
+    if page:
+        outputs.check_page("--page", page, [report, knockout, allure, *map(Path, trusted_key or ())])
+        # First, so that no failure, and not even a kill, leaves an old GO.
+        page.unlink(missing_ok=True)
+    demands = Demands.parse(host, wheel_digest, signer or [])
+    summary = Summary.of(Statement.open(report, _public_keys(trusted_key)), datetime.now(UTC), demands)
     if not page:
         return _show(summary, as_json)
     html_page.write(page, summary, html_page.read_knockouts(knockout) if knockout else [], allure)
     return _show(summary, as_json, page=page)
+
+
+@app.command
+def diff(
+    old: Path,
+    new: Path,
+    /,
+    *,
+    trusted_key: list[str] | None = None,
+    as_json: Annotated[bool, Parameter("--json")] = False,
+) -> int:
+    """Say what changed between two reports. Exit 0 nothing, 1 something, 2 unreadable or tampered.
+
+    Args:
+        old: The earlier report, such as previous.dsse.json.
+        new: The later one.
+        trusted_key: A public key from `hw-cutover key`, or a file of them. Without one, anyone may have signed.
+        as_json: Print JSON.
+    """
+    keys = _public_keys(trusted_key)
+    before, after = (Statement.open(path, keys) if keys else Statement.open_from_anyone(path) for path in (old, new))
+    found = changes.between(before, after)
+    if as_json:
+        print(json.dumps({"authentic": bool(keys), "changes": [change.to_wire() for change in found]}, indent=2))
+    else:
+        print(changes.as_text(found))
+        if not keys:
+            print("\nAnyone could have made these reports. To verify who did, give --trusted-key.")
+    return 1 if found else 0
 
 
 @app.command
@@ -127,6 +176,7 @@ def cosign(
     """
     defaults = Places.of_amendment(SupervisorConfig()) if amendment else Places.of(SupervisorConfig())
     places = dataclasses.replace(defaults, adr=adr or defaults.adr, cosign_file=file or Path(defaults.cosign_file.name))
+    outputs.check("--file", places.cosign_file, [key, places.adr])
     print(inert(cosigning.add(signer, key, places)))
     return 0
 
@@ -139,6 +189,7 @@ def show_key(path: Path = DEFAULT_KEY, /) -> int:
         path: The private key.
     """
     if not os.path.lexists(path):
+        destinations.check_file("PATH", path)
         files.make_key(path)
     print(files.read_key(path).public)
     return 0
@@ -157,6 +208,10 @@ def _earlier_trials(path: Path, own_key: list[str]) -> Trials:
     return evidence.trials
 
 
+def _public_keys(given: list[str] | None) -> list[str]:
+    return [key for each in given or () for key in files.public_keys(each)]
+
+
 def _or_default(given: Path | None, default: Path) -> Path | None:
     return given or (default if os.path.lexists(default) else None)
 
@@ -169,15 +224,18 @@ def _show(summary: Summary, as_json: bool, **written: Path) -> int:
     return 0 if summary.verdict == "GO" else 1
 
 
-def main() -> None:
+def _answer() -> object:
     try:
-        sys.exit(app(exit_on_error=False))
+        return app(exit_on_error=False)
     except CycloptsError:
-        sys.exit(2)
-    except (InputError, OSError) as error:
-        print(f"hw-cutover: {inert(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        outputs.remove_page_named_in(sys.argv[1:])
+        raise
+    except (InputError, OSError):
+        raise
     except Exception as error:
         # Python would exit 1, which means NO_GO.
-        print(f"hw-cutover: failed unexpectedly, with no verdict: {inert(repr(error))}", file=sys.stderr)
-        sys.exit(2)
+        raise refuse("", f"failed unexpectedly, with no verdict: {error!r}") from None
+
+
+def main() -> None:
+    command.run("hw-cutover", _answer, (InputError,))

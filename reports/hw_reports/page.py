@@ -8,6 +8,7 @@ from urllib.parse import quote
 import jinja2
 
 from hw_reports import files
+from hw_reports.required import required
 from hw_reports.summary import Summary
 from hw_spec.probes import KnockoutRecord, ProbeRecord
 from hw_spec.text import inert
@@ -38,7 +39,7 @@ def write(path: Path, summary: Summary, knockouts: list[KnockoutRecord], allure:
     environment = jinja2.Environment(
         autoescape=True, finalize=finalize, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    threat_of = summary.requirements.probes("x86_64")
+    threat_of = required().probes("x86_64")
     html = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8")).render(
         summary=summary,
         evidence=summary.evidence,
@@ -61,7 +62,7 @@ def _threats(summary: Summary) -> list[tuple[str, str, list[_Probe]]]:
         for trial in (trials.battery, trials.control)
     )
     threats: dict[str, list[_Probe]] = {}
-    for name, threat in summary.requirements.probes(summary.evidence.origin.host.machine).items():
+    for name, threat in required().probes(summary.evidence.origin.host.machine).items():
         threats.setdefault(threat, []).append(_Probe(name, confined.get(name), control.get(name)))
     rows = [(name, min((p.outcome for p in each), key=_WORST_FIRST.index), each) for name, each in threats.items()]
     return sorted(rows, key=lambda row: _WORST_FIRST.index(row[1]))

@@ -1,6 +1,9 @@
 """What clears each blocker, and who can do it. A missing primitive comes with doctor's own fix."""
 
+import re
+
 from hw_spec import cosign
+from hw_spec.doctor import DoctorRecord
 from hw_spec.wire import WireModel
 
 OPERATOR = "the host's operator"
@@ -32,7 +35,17 @@ REMEDIES = {
     "signing_key_missing": (_RELEASE, "make a key with hw-cutover key, or name yours with --key"),
     cosign.BLOCKER: (_SIGNERS, cosign.REMEDY),
     cosign.AMENDMENT_BLOCKER: (_SIGNERS, cosign.AMENDMENT_REMEDY),
+    cosign.NOT_SHIPPED_BLOCKER: (OPERATOR, cosign.NOT_SHIPPED_REMEDY),
+    "lab_run": (_RELEASE, "qualify the host that is to take the traffic, and check that host's report"),
+    "host_not_expected": (_RELEASE, "check the report of the host that you mean"),
+    "wheel_not_expected": (_RELEASE, f"install the wheel that you mean, and {_AGAIN}"),
+    "signer_not_expected": (_SECURITY, "ask each signer for their fingerprint, and find out whose keys signed"),
 }
+_UNKNOWN = (OPERATOR, "see blockers.md, and journalctl -u hw-supervisor")
+
+#: Reports of earlier releases hold advice that could harm a host, in doctor's fixes and in causes. It is not repeated.
+_WITHDRAWN_FIX = re.compile(r"chown root:|chmod o\+x|sudo chmod|swapoff|sysctl --system")
+_WITHDRAWN_ASIDE = re.compile(r" \((chown it to root|chmod go-w)\)")
 
 
 class Blocker(WireModel):
@@ -41,3 +54,12 @@ class Blocker(WireModel):
     remedy: str
     #: Who can clear it.
     owner: str
+
+
+def blocker(name: str, causes: list[str], doctor: DoctorRecord) -> Blocker:
+    fixes = {check.name: (OPERATOR, check.fix) for check in doctor.checks if check.fix}
+    owner, remedy = (fixes | REMEDIES).get(name, _UNKNOWN)
+    if _WITHDRAWN_FIX.search(remedy):
+        remedy = "run this release's hw-supervisor doctor on that host, and follow its fix"
+    causes = list(dict.fromkeys(_WITHDRAWN_ASIDE.sub("", cause) for cause in causes))
+    return Blocker(name=name, causes=causes, remedy=remedy, owner=owner)

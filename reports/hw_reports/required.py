@@ -19,16 +19,7 @@ class Required(WireModel):
         return {name: threat for threat, names in self.threats.items() for name in names if name not in spared}
 
 
-def required() -> Required:
-    """What this release requires of each report that it makes."""
-    return _load("required.toml")
-
-
-def known_requirements() -> list[Required]:
-    """Today's first, and then those of earlier releases, by which their reports are still judged."""
-    return [required(), _load("required-0.1.toml")]
-
-
 @cache
-def _load(name: str) -> Required:
-    return Required.from_toml(Path(__file__).with_name(name).read_bytes())
+def required() -> Required:
+    """What this release requires of every report, whichever release made it."""
+    return Required.from_toml(Path(__file__).with_name("required.toml").read_bytes())

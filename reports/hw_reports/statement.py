@@ -8,9 +8,9 @@ from pydantic import Field
 
 from hw_reports import verdict
 from hw_reports.evidence import Evidence
-from hw_reports.required import Required, known_requirements
+from hw_reports.required import Required
 from hw_spec.dsse import Envelope, NotAuthentic, PublicKey, SigningKey, decode_base64
-from hw_spec.errors import InputError, refuse
+from hw_spec.errors import refuse
 from hw_spec.wire import Version1, WireModel, read_file
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
@@ -39,7 +39,6 @@ class Statement(WireModel):
 
     @classmethod
     def of(cls, evidence: Evidence, signed_by: str, requirements: Required | None = None) -> Self:
-        """The whole statement follows from the arguments, so a reader can make it again and compare."""
         found = verdict.blockers(evidence, evidence.origin.at, requirements)
         predicate = Predicate(
             report_version=1,
@@ -56,12 +55,14 @@ class Statement(WireModel):
             predicate=predicate,
         )
 
-    def requirements(self) -> Required | None:
-        """The newest requirements under which its verdict and subjects follow from its evidence, if there are any."""
-        for requirements in known_requirements():
-            if self == self.of(self.predicate.evidence, self.predicate.signed_by, requirements):
-                return requirements
-        return None
+    def follows_from_its_evidence(self) -> bool:
+        """Holds for what any release has made. Its blockers may differ from today's, as what is required changes."""
+        said, evidence = self.predicate, self.predicate.evidence
+        return (
+            (self.subject, said.scope) == (_subjects(evidence), _scope(evidence))
+            and (said.verdict == "GO") == (not said.blockers)
+            and verdict.named_by_every_release(evidence) <= set(said.blockers)
+        )
 
     def sign(self, key: SigningKey) -> bytes:
         return json.dumps(key.sign_to_wire(PAYLOAD_TYPE, self.to_json()), indent=2).encode() + b"\n"
@@ -72,30 +73,40 @@ class Statement(WireModel):
 
         With no trusted key, it opens only a report that admits to a one-off key, and such a report is never GO.
         """
-        source = str(path)
-        envelope = Envelope.from_json(read_file(path, MAX_BYTES), source)
+        envelope = Envelope.from_json(read_file(path, MAX_BYTES), str(path))
+        if not trusted_keys:
+            claimed = cls._claimed(envelope, str(path))
+            if not claimed.evidence.signed_with_one_off_key:
+                message = "is signed with a key that you have not named, as check does with --trusted-key"
+                raise refuse("", message, str(path))
+            trusted_keys = [claimed.signed_by]
+        return cls._verified(envelope, trusted_keys, str(path))
+
+    @classmethod
+    def open_from_anyone(cls, path: Path) -> Self:
+        """Opens a report with the key that it names itself. Anyone could have made it, so it must decide nothing."""
+        envelope = Envelope.from_json(read_file(path, MAX_BYTES), str(path))
+        return cls._verified(envelope, [cls._claimed(envelope, str(path)).signed_by], str(path))
+
+    @classmethod
+    def _verified(cls, envelope: Envelope, keys: list[str], source: str) -> Self:
         try:
-            payload = envelope.open(PAYLOAD_TYPE, trusted_keys or [cls._one_off_key(envelope, source)])
-            statement = cls.from_json(payload, source)
+            statement = cls.from_json(envelope.open(PAYLOAD_TYPE, keys), source)
             envelope.open(PAYLOAD_TYPE, [statement.predicate.signed_by])
         except NotAuthentic as error:
             raise refuse("", f"is not authentic: {error}", source) from None
-        if statement.requirements() is None:
-            advice = "it was tampered with, or a later release with other requirements made it"
-            raise refuse("", f"its verdict or its subjects do not follow from its evidence; {advice}", source)
+        if not statement.follows_from_its_evidence():
+            message = "its verdict or its subjects do not follow from its evidence; it was tampered with"
+            raise refuse("", message, source)
         return statement
 
     @classmethod
-    def _one_off_key(cls, envelope: Envelope, source: str) -> str:
+    def _claimed(cls, envelope: Envelope, source: str) -> Predicate:
         try:
-            claimed = cls.from_json(decode_base64(envelope.payload), source).predicate
-        except InputError:
-            raise
+            payload = decode_base64(envelope.payload)
         except ValueError:
-            raise NotAuthentic("its payload is not base64") from None
-        if not claimed.evidence.signed_with_one_off_key:
-            raise refuse("", "is signed with a key that you have not named, as check does with --trusted-key", source)
-        return claimed.signed_by
+            raise refuse("", "is not authentic: its payload is not base64", source) from None
+        return cls.from_json(payload, source).predicate
 
 
 def _subjects(evidence: Evidence) -> list[Subject]:

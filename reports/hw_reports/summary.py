@@ -7,11 +7,11 @@ from datetime import datetime
 from typing import Any, Self
 
 from hw_reports import verdict
+from hw_reports.demands import Demands
 from hw_reports.evidence import Evidence
 from hw_reports.remedies import Blocker
-from hw_reports.required import Required, required
+from hw_reports.required import required
 from hw_reports.statement import Statement
-from hw_spec.adr import shipped_adr_hash, shipped_amendment_hash
 from hw_spec.cosign import CosignStatus
 from hw_spec.probes import BatteryRecord
 from hw_spec.text import inert
@@ -32,13 +32,16 @@ class Tally:
 @dataclass(frozen=True)
 class Summary:
     statement: Statement
-    requirements: Required
     blockers: list[Blocker]
 
     @classmethod
-    def of(cls, statement: Statement, now: datetime) -> Self:
-        requirements = statement.requirements() or required()
-        return cls(statement, requirements, verdict.blockers(statement.predicate.evidence, now, requirements))
+    def of(cls, statement: Statement, now: datetime, demands: Demands | None = None) -> Self:
+        """Judges by this release's requirements. A blocker that the report was signed with stays one."""
+        said = statement.predicate
+        unmet = list(demands.unmet(said.evidence)) if demands else []
+        found = {blocker.name for blocker in verdict.blockers(said.evidence, now)}
+        kept = [(name, "the report was signed with this blocker") for name in said.blockers if name not in found]
+        return cls(statement, verdict.blockers(said.evidence, now, also=[*kept, *unmet]))
 
     @property
     def evidence(self) -> Evidence:
@@ -55,16 +58,7 @@ class Summary:
     @property
     def headline(self) -> str:
         may = "must not" if self.blockers else "may"
-        under = "".join(f", under an {name} that is not the shipped one" for name in self._unshipped_documents)
-        return f"This build {may} take production traffic on {self.evidence.origin.host.name}{under}."
-
-    @property
-    def _unshipped_documents(self) -> list[str]:
-        documents = {
-            "ADR": (self.evidence.cosign.adr_hash, shipped_adr_hash()),
-            "amendment": (self._amendment_hash, shipped_amendment_hash()),
-        }
-        return [name for name, (seen, shipped) in documents.items() if seen not in (None, shipped)]
+        return f"This build {may} take production traffic on {self.evidence.origin.host.name}."
 
     @property
     def _amendment_hash(self) -> str | None:
@@ -76,13 +70,9 @@ class Summary:
         notes = [self.statement.predicate.scope]
         if evidence.signed_with_one_off_key:
             notes.append("No signing key is configured, so it is signed with a one-off key, and can never be GO.")
-        for name in self._unshipped_documents:
-            results = "results" if name == "ADR" else "version 2 results"
-            notes.append(
-                f"The {name} is not the shipped one, so an API with the default policy rejects this host's {results}."
-            )
-        if self.requirements != required():
-            notes.append("It is judged by the requirements of an earlier release, and does not meet this release's.")
+        as_made = {blocker.name for blocker in verdict.blockers(evidence, evidence.origin.at)}
+        if as_made != set(self.statement.predicate.blockers):
+            notes.append("A release with other requirements made this report. It is judged by this release's as well.")
         workloads = evidence.trials.battery.record.workloads if evidence.trials.battery.record else []
         if untried := [workload.id for workload in workloads if workload.outcome == "not_offered"]:
             notes.append(f"Not tried, because no sandbox here is offered their tools: {', '.join(untried)}.")
@@ -96,7 +86,7 @@ class Summary:
 
     @property
     def tallies(self) -> list[Tally]:
-        evidence, wanted = self.evidence, self.requirements
+        evidence, wanted = self.evidence, required()
         trials, probes = evidence.trials, wanted.probes(evidence.origin.host.machine)
 
         def count(record: BatteryRecord | None, outcome: str) -> int:
@@ -129,6 +119,7 @@ class Summary:
             "batteryOverlayHash": self.evidence.trials.battery.origin.overlay_hash,
             "adrHash": self.evidence.cosign.adr_hash,
             "amendmentHash": self._amendment_hash,
+            "signers": self.evidence.cosign.signers,
             "expires": self.expires.isoformat(),
             "signedBy": self.statement.predicate.signed_by,
             "subjects": [subject.to_wire() for subject in self.statement.subject],

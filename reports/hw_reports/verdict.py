@@ -1,14 +1,15 @@
 """GO or NO_GO. Pure: a function of the evidence and of the time, and one fault of any kind is NO_GO."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
+from hw_reports import remedies
 from hw_reports.evidence import Evidence, Origin, needs_amendment
-from hw_reports.remedies import OPERATOR, REMEDIES, Blocker
+from hw_reports.remedies import Blocker
 from hw_reports.required import Required, required
-from hw_spec import cosign
+from hw_spec import adr, cosign
 
 Verdict = Literal["GO", "NO_GO"]
 #: A blocker's name, and one cause of it.
@@ -18,34 +19,35 @@ MAX_AGE = timedelta(hours=24)
 _CLOCK_SKEW = timedelta(minutes=5)
 
 
-def blockers(evidence: Evidence, now: datetime, requirements: Required | None = None) -> list[Blocker]:
-    """What stands in the way of GO, the gravest first. Without `requirements`, this release's apply."""
-    requirements = requirements or required()
+def blockers(
+    evidence: Evidence, now: datetime, requirements: Required | None = None, also: Iterable[tuple[str, str]] = ()
+) -> list[Blocker]:
+    """What stands in the way of GO, the gravest first. Without `requirements`, this release's apply.
+
+    `also` has faults that were found elsewhere, each as a blocker's name and a cause.
+    """
+    # A new rule belongs here. In `_first_rules`, it would make the reports of earlier releases look forged.
     faults = itertools.chain(
-        _probes(evidence, requirements),
-        _control(evidence, requirements),
-        _fixtures(evidence),
-        _workloads(evidence, requirements),
-        _results(evidence),
-        _running(evidence),
-        _primitives(evidence, requirements),
-        _origins(evidence),
-        _provenance(evidence),
-        _cosigns(evidence),
-        _ages(evidence, now),
+        _lab(evidence),
+        _documents(evidence),
+        _first_rules(evidence, now, requirements or required()),
+        also,
     )
     causes: dict[str, list[str]] = {}
     for name, cause in faults:
         causes.setdefault(name, []).append(cause)
-    # The supervisor looks as its own user, and may see what doctor, as root, does not.
-    for name in () if isinstance(evidence.running, str) else evidence.running.health.blockers:
-        causes.setdefault(name, ["the running supervisor reports it in /health"])
-    remedies = {check.name: (OPERATOR, check.fix) for check in evidence.doctor.checks if check.fix} | REMEDIES
-    found = []
-    for name in sorted(causes, key=lambda name: name != "probe_escaped"):
-        owner, remedy = remedies.get(name, (OPERATOR, "see blockers.md, and journalctl -u hw-supervisor"))
-        found.append(Blocker(name=name, causes=list(dict.fromkeys(causes[name])), remedy=remedy, owner=owner))
-    return found
+    return [
+        remedies.blocker(name, causes[name], evidence.doctor)
+        for name in sorted(causes, key=lambda name: name != "probe_escaped")
+    ]
+
+
+def named_by_every_release(evidence: Evidence) -> set[str]:
+    """The blockers that a report on this evidence must admit to, whatever the release that made it required."""
+    record = evidence.trials.battery.record
+    tried = [workload.id for workload in record.workloads] if record else []
+    nothing = Required(primitives=[], workloads=[], tool_workloads=tried, x86_probes=[], threats={})
+    return {name for name, _ in _first_rules(evidence, evidence.origin.at, nothing)}
 
 
 def verdict(found: list[Blocker]) -> Verdict:
@@ -54,6 +56,39 @@ def verdict(found: list[Blocker]) -> Verdict:
 
 def expiry(evidence: Evidence) -> datetime:
     return min(origin.at for origin in (evidence.origin, *_trial_origins(evidence).values())) + MAX_AGE
+
+
+def _first_rules(evidence: Evidence, now: datetime, requirements: Required) -> _Faults:
+    """The rules that every release has had."""
+    faults = [
+        *_probes(evidence, requirements),
+        *_control(evidence, requirements),
+        *_fixtures(evidence),
+        *_workloads(evidence, requirements),
+        *_results(evidence),
+        *_running(evidence),
+        *_primitives(evidence, requirements),
+        *_origins(evidence),
+        *_provenance(evidence),
+        *_cosigns(evidence),
+        *_ages(evidence, now),
+    ]
+    yield from faults
+    # The supervisor looks as its own user, and may see what doctor, as root, does not.
+    for name in () if isinstance(evidence.running, str) else evidence.running.health.blockers:
+        if name not in dict(faults):
+            yield name, "the running supervisor reports it in /health"
+
+
+def _lab(evidence: Evidence) -> _Faults:
+    if evidence.origin.host.lab:
+        yield "lab_run", "the report was made in the lab, an emulated guest that stands for no other host"
+
+
+def _documents(evidence: Evidence) -> _Faults:
+    amendment_hash = evidence.amendment.adr_hash if evidence.amendment else None
+    if cause := adr.why_not_shipped(evidence.cosign.adr_hash, amendment_hash):
+        yield cosign.NOT_SHIPPED_BLOCKER, cause
 
 
 def _probes(evidence: Evidence, requirements: Required) -> _Faults:

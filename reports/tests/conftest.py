@@ -1,14 +1,17 @@
 """Made-up evidence for a GO, which each test then spoils. The lab shows that real evidence gets one."""
 
+import sys
 from datetime import UTC, datetime
 
 import pytest
 
 from hw_probes.contracts import CONTRACTS
 from hw_probes.workloads import WORKLOADS
+from hw_reports import cli
 from hw_reports.evidence import Evidence
 from hw_reports.required import required
 from hw_reports.statement import Statement
+from hw_spec.adr import shipped_adr_hash, shipped_amendment_hash
 from hw_spec.dsse import SigningKey
 from hw_spec.hashing import digest
 
@@ -74,7 +77,7 @@ def evidence():
             "supervisorBuildId": hashed("supervisor"),
             "operationManifestHash": hashed("manifest"),
         },
-        "cosign": {"adrHash": hashed("adr"), "signers": {"signer-a": "1", "signer-b": "2"}, "problems": []},
+        "cosign": {"adrHash": shipped_adr_hash(), "signers": {"signer-a": "1", "signer-b": "2"}, "problems": []},
         "trials": {
             "battery": {"origin": origin(now), "record": battery("supervisor", "contained")},
             "control": {"origin": origin(now), "record": battery("wide-open", "escaped")},
@@ -99,3 +102,26 @@ def signed(key, tmp_path):
         return path
 
     return sign
+
+
+@pytest.fixture
+def amendment(evidence):
+    """The record of a whole cosign of the shipped amendment."""
+    return evidence["cosign"] | {"adrHash": shipped_amendment_hash()}
+
+
+@pytest.fixture
+def hw_cutover(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, which saves a second each time. Gives its exit status and all it printed."""
+    app = cli.app
+    for default in ("DEFAULT_CONFIG", "DEFAULT_KEY"):
+        monkeypatch.setattr(cli, default, tmp_path / "absent")
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["hw-cutover", *map(str, arguments)])
+        monkeypatch.setattr(cli, "app", lambda **options: app(sys.argv[1:], **options))
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, "".join(capsys.readouterr())
+
+    return call

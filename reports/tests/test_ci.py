@@ -80,6 +80,7 @@ def report_session(monkeypatch, command, tmp_path):
 
 
 UNSIGNED = {"cosign.problems": ["the cosign file is absent"]}
+IN_LAB = {f"{record}origin.host.lab": True for record in ("", "trials.battery.", "trials.control.", "trials.fixtures.")}
 BUILD_FAULTS = {
     "probe_escaped": {"trials.battery.record.probes.7.outcome": "escaped"},
     "probe_broken": {"trials.battery.record.probes.7.outcome": "broken"},
@@ -92,7 +93,7 @@ BUILD_FAULTS = {
 
 def test_the_report_session_passes_on_the_expected_no_go(report_session, evidence):
     ordinary = UNSIGNED | {"doctor.mode": "development", "trials.battery.record.probes.7.outcome": "skipped"}
-    assert report_session(edited(evidence, ordinary), lab=edited(evidence, UNSIGNED)) == ""
+    assert report_session(edited(evidence, ordinary), lab=edited(evidence, UNSIGNED | IN_LAB)) == ""
 
 
 @pytest.mark.parametrize("blocker", BUILD_FAULTS)
@@ -107,11 +108,11 @@ def test_the_report_session_fails_on_a_fault_of_the_build_on_this_machine(report
         (UNSIGNED | {"trials.battery.record.probes.7.outcome": "skipped"}, ["probe_skipped", "adr_cosign_pending"]),
         ({}, []),
     ],
-    ids=["another blocker", "a GO that the repository cannot have"],
+    ids=["another blocker", "a cosign that the repository cannot have"],
 )
 def test_the_report_session_fails_unless_the_lab_lacks_only_the_cosign(report_session, evidence, edits, blockers):
-    said = report_session(edited(evidence, UNSIGNED), lab=edited(evidence, edits))
-    assert said.endswith(f"the lab's blockers are {blockers}")
+    said = report_session(edited(evidence, UNSIGNED), lab=edited(evidence, edits | IN_LAB))
+    assert said.endswith(f"the lab's blockers are {['lab_run', *blockers]}")
 
 
 def test_the_report_session_does_not_judge_an_earlier_runs_lab(report_session, evidence):

@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,6 @@ from pydantic.alias_generators import to_camel
 from hw_probes import trial_adr
 from hw_reports import cli, files, gather, page
 from hw_reports.evidence import Evidence
-from hw_reports.required import known_requirements
 from hw_reports.statement import PAYLOAD_TYPE, Statement
 from hw_spec import adr, cosign
 from hw_spec.config import SupervisorConfig
@@ -48,7 +46,8 @@ def test_check_exits_0_for_go_1_for_an_old_go_and_2_without_a_trusted_key(cutove
     (tmp_path / "trusted").write_text(f"\ufeff{SigningKey().public}\r\n{key.public}\r\n")
     status, summary = cutover("check", signed(evidence), "--trusted-key", tmp_path / "trusted")
     assert (status, summary["verdict"], summary["blockers"]) == (0, "GO", [])
-    assert any("not the shipped one" in note for note in summary["notes"])
+    assert summary["signers"] == evidence["cosign"]["signers"]
+    assert "other requirements" not in str(summary["notes"])
     status, said = cutover("check", signed(evidence))
     assert (status, "--trusted-key" in said) == (2, True)
     for record in (evidence, *evidence["trials"].values()):
@@ -64,6 +63,14 @@ TAMPERING = {
     "a signed verdict that does not follow": (lambda path, key: rewrite(path, claim_go, key), "do not follow"),
     "a signed subject that does not follow": (
         lambda path, key: rewrite(path, lambda statement: statement["subject"].pop(), key),
+        "do not follow",
+    ),
+    "a signed GO beside its blockers": (
+        lambda path, key: rewrite(path, lambda statement: statement["predicate"].update(verdict="GO"), key),
+        "do not follow",
+    ),
+    "a signed scope that does not follow": (
+        lambda path, key: rewrite(path, lambda statement: statement["predicate"].update(scope="Every host."), key),
         "do not follow",
     ),
     "a later version": (
@@ -173,15 +180,11 @@ def test_only_a_supervisor_with_this_hosts_key_is_this_hosts(own_stack, monkeypa
     assert "does not answer with this host's key" in elsewhere._running().foreign
 
 
-def test_an_unexpected_failure_exits_2_and_writes_no_report(evidence, monkeypatch, tmp_path, capsys):
+def test_an_unexpected_failure_exits_2_and_writes_no_report(hw_cutover, evidence, monkeypatch, tmp_path):
     monkeypatch.setattr(gather.Collector, "collect", lambda *_, **__: Evidence.from_wire(evidence))
     monkeypatch.setattr(page, "write", lambda *_: 1 / 0)
-    for default in ("DEFAULT_CONFIG", "DEFAULT_KEY"):
-        monkeypatch.setattr(cli, default, tmp_path / "absent")
-    monkeypatch.setattr(cli, "app", partial(cli.app, ["report", "--out", str(tmp_path)]))
-    with pytest.raises(SystemExit) as ended:
-        cli.main()
-    assert (ended.value.code, "ZeroDivisionError" in capsys.readouterr().err, list(tmp_path.iterdir())) == (2, True, [])
+    status, said = hw_cutover("report", "--out", tmp_path)
+    assert (status, "ZeroDivisionError" in said, list(tmp_path.iterdir())) == (2, True, [])
 
 
 def test_each_signer_adds_a_signature_with_their_own_key(command, tmp_path):
@@ -256,28 +259,12 @@ def test_the_amendment_is_checked_and_shown_only_if_doctor_says_that_the_manifes
 
     evidence["doctor"]["checks"].append(evidence["doctor"]["checks"][0] | {"name": "adr_amendment_pending"})
     _, summary, html = check()
-    (blocker,) = summary["details"]
+    blocker = summary["details"][-1]
     assert (blocker["name"], blocker["owner"]) == ("adr_amendment_pending", "the ADR's signers")
     assert "amendment.cosign is absent" in blocker["causes"][0]
     assert "hw-cutover cosign --amendment" in html
 
     trial_adr.amendment_cosigned(tmp_path)
     _, summary, html = check()
-    assert (summary["verdict"], summary["amendmentHash"]) == ("GO", trial_adr.AMENDMENT_HASH)
-    assert any(note.startswith("The amendment is not the shipped one") for note in summary["notes"])
+    assert (summary["blockers"], summary["amendmentHash"]) == (["adr_not_shipped"], trial_adr.AMENDMENT_HASH)
     assert f"<dt>Amendment</dt><dd><code>{trial_adr.AMENDMENT_HASH}" in html
-
-
-def test_a_released_report_keeps_its_verdict_and_a_new_one_must_meet_todays_requirements(
-    cutover, signed, evidence, key, tmp_path
-):
-    today, released = known_requirements()[0], known_requirements()[-1]
-    assert today.probes("x86_64").keys() > released.probes("x86_64").keys()
-    for trial in ("battery", "control"):
-        record = evidence["trials"][trial]["record"]
-        record["probes"] = [probe for probe in record["probes"] if probe["id"] in released.probes("x86_64")]
-    (tmp_path / "old.json").write_bytes(Statement.of(Evidence.from_wire(evidence), key.public, released).sign(key))
-    status, summary = cutover("check", tmp_path / "old.json", "--trusted-key", key.public, "--page", tmp_path / "page")
-    assert (status, "requirements of an earlier release" in str(summary["notes"])) == (0, True)
-    status, summary = cutover("check", signed(evidence), "--trusted-key", key.public)
-    assert (status, summary["blockers"]) == (1, ["probe_missing", "control_did_not_fail"])

@@ -14,6 +14,7 @@ from hw_reports import verdict
 from hw_reports.evidence import Evidence
 from hw_reports.remedies import REMEDIES
 from hw_reports.required import required
+from hw_spec.adr import shipped_amendment_hash
 
 OTHER = "sha256:" + "0" * 64
 GONE = object()
@@ -75,7 +76,11 @@ FAULTS = [
     ("cosign.signers.signer-b", None, "adr_cosign_pending"),
     ("cosign.signers.signer-b", "1", "adr_cosign_pending"),
     ("cosign.signers", {}, "adr_cosign_pending"),
-    ("amendment", {"adrHash": OTHER, "signers": {"signer-a": None}, "problems": []}, "adr_amendment_pending"),
+    ("amendment", {"adrHash": None, "signers": {"signer-a": None}, "problems": []}, "adr_amendment_pending"),
+    ("cosign.adrHash", None, "adr_cosign_pending"),
+    ("cosign.adrHash", OTHER, "adr_not_shipped"),
+    ("cosign.adrHash", shipped_amendment_hash(), "adr_not_shipped"),
+    ("amendment", {"adrHash": OTHER, "signers": {"signer-a": "1"}, "problems": []}, "adr_not_shipped"),
     ("running.health.blockers", ["adr_amendment_pending"], "adr_amendment_pending"),
 ]
 
@@ -102,11 +107,11 @@ def test_whole_evidence_is_go_for_a_day(evidence):
     assert [blockers(evidence, timedelta(hours=hours)) for hours in (0, 23.9, 24.1)] == [[], [], ["evidence_stale"]]
 
 
-def test_a_manifest_that_needs_the_amendment_needs_the_reports_own_record_of_its_cosign(evidence):
+def test_a_manifest_that_needs_the_amendment_needs_the_reports_own_record_of_its_cosign(evidence, amendment):
     checks = evidence["doctor"]["checks"]
     checks.append(checks[0] | {"name": "adr_amendment_pending", "modes": ["production"]})
     assert blockers(evidence) == ["adr_amendment_pending"]
-    evidence["amendment"] = evidence["cosign"]
+    evidence["amendment"] = amendment
     assert blockers(evidence) == []
     checks[-1] |= {"ok": False, "problem": "doctor finds no cosign"}
     assert blockers(evidence) == ["adr_amendment_pending"]
@@ -141,4 +146,5 @@ def test_required_toml_lists_what_the_battery_has():
 
 def test_every_blocker_is_tested_and_in_the_manual():
     named = set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/cutover.md").read_text()))
-    assert REMEDIES.keys() <= named & {row[2] for row in FAULTS}
+    checks = Path(__file__).with_name("test_check.py").read_text()
+    assert REMEDIES.keys() <= named & {*(row[2] for row in FAULTS), *re.findall(r'"(\w+)"', checks)}

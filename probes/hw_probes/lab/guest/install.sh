@@ -6,6 +6,14 @@ for RELEASE in second first; do
     . /lab/steps/install.sh >/dev/null
 done
 /opt/humanwork-sandbox/first/bin/pip install hypothesis pytest-timeout
+# The test build, which alone can reach GO here. It borrows the first release's libraries, to save installing them.
+(
+    cd /opt/humanwork-sandbox
+    python3 -m venv --without-pip test-build
+    echo "$PWD"/first/lib/*/site-packages >"$(echo test-build/lib/*/site-packages)/libraries.pth"
+    first/bin/pip --python test-build/bin/python install --no-deps --ignore-installed \
+        "$(first/bin/python /lab/tests/probes/trial_build.py "$WHEEL" /lab)"
+)
 # pytest rewrites the tests and its plugins at their first import, and keeps the result.
 # The guest then collects only the files that have a test for it.
 # They read /proc/cmdline, and the chroot has only an empty folder there.
