@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, Parameter
 
 import hw_spec
 from hw_client.client import WorkerError
@@ -14,6 +14,7 @@ from hw_client.stack import StackError
 from hw_probes import battery, known_limits, overlay, workloads
 from hw_probes.contracts import CONTRACTS, SHORT_LIST, for_a_runtime
 from hw_probes.targets import Supervised, TargetError
+from hw_spec import command, destinations
 from hw_spec.config import SupervisorConfig
 from hw_spec.errors import InputError, refuse
 from hw_spec.probes import BatteryRecord, Target
@@ -107,15 +108,11 @@ def install_overlay(folder: Path, /, *, sandbox_root: Path = _USUAL_ROOT) -> int
         folder: Where to put them, such as /opt/humanwork-battery.
         sandbox_root: The supervisor's. If root runs this, the decoy secret is given to that folder's owner.
     """
+    destinations.check_folder("FOLDER", folder)
     print(overlay.install(folder, sandbox_root.stat().st_uid if os.geteuid() == 0 and sandbox_root.exists() else -1))
     return 0
 
 
 def main() -> None:
-    try:
-        sys.exit(app(exit_on_error=False))
-    except CycloptsError:
-        sys.exit(2)
-    except (EvidenceRejected, InputError, StackError, TargetError, WorkerError, OSError) as error:
-        print(f"hw-battery: {inert(str(error))}", file=sys.stderr)
-        sys.exit(2)
+    expected = (EvidenceRejected, InputError, StackError, TargetError, WorkerError)
+    command.run("hw-battery", lambda: app(exit_on_error=False), expected)

@@ -67,7 +67,7 @@ class Root:
         """Start-up deletes what it finds in runs/, so the folder must be ours and ours alone."""
         _require_ours_or_empty(self.path, "supervisor.root")
         if self.path.stat().st_uid != os.geteuid():
-            raise refuse("supervisor.root", f"{self.path} belongs to another user; chown it, or choose another")
+            raise refuse("supervisor.root", f"{self.path} belongs to another user; choose a new folder of your own")
         fd = os.open(self.path / _MARKER, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
