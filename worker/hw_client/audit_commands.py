@@ -1,12 +1,13 @@
-"""`hw-sandbox verify` and `hw-sandbox ledger`, which need no worker. They load what they need when they run."""
+"""`hw-sandbox verify`, and the `ledger` commands that show rows. They load what they need when they run."""
 
 import itertools
 import json
 import os
 import sys
-from collections import Counter
+from collections.abc import Iterable
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import App, Parameter, validators
 
@@ -16,12 +17,13 @@ from hw_spec.text import inert, quoted
 
 if TYPE_CHECKING:
     from hw_client.ledger import CallRow, Ledger, Row
+    from hw_client.ledger.events import Link
 
-ledger_app = App(name="ledger", help="List, show and verify the record of dispatches.")
+ledger_app = App(name="ledger", help="List, export, verify and prune the record of dispatches.")
 
-_ACCEPTED, _REJECTED = 0, 1
+ACCEPTED, REJECTED = 0, 1
 _DISPATCH_MAX_BYTES = 64 << 20
-_FAULTS_SHOWN = 10
+_EXPORT_VERSION = 1
 _LISTED = ("id", "dispatchedAt", "operation", "op", "outcome", "reason", "cleanupState")
 _LISTED_OF_A_CALL = ("sentAt", "operation", "callNumber", "call", "outcome", "reason")
 
@@ -52,13 +54,15 @@ def verify(result: Path, *, dispatch: Path, policy: Path | None = None, calls: P
     else:
         found = violations(answer, sent, demands)
     if found:
-        _print(f"rejected: treat {result} as unsandboxed")
+        print_line(f"rejected: treat {result} as unsandboxed")
         for violation in found:
-            _print(f"  {violation}" + (f" (in {dispatch})" if violation.code == "dispatch_invalid" else ""))
-        return _REJECTED
+            print_line(f"  {violation}" + (f" (in {dispatch})" if violation.code == "dispatch_invalid" else ""))
+        return REJECTED
     ending = answer["status"] + (f" ({answer['reason']})" if answer["reason"] else "")
-    _print(f"accepted: {answer['orgId']}/{answer['runId']}/{answer['opId']} ended {ending} in {answer['mode']} mode")
-    return _ACCEPTED
+    print_line(
+        f"accepted: {answer['orgId']}/{answer['runId']}/{answer['opId']} ended {ending} in {answer['mode']} mode"
+    )
+    return ACCEPTED
 
 
 @ledger_app.command(name="list")
@@ -68,6 +72,8 @@ def list_rows(
     run: str | None = None,
     outcome: Literal["pending", "succeeded", "blocked", "failed", "cancelled", "unsandboxed"] | None = None,
     cleanup_retrying: bool = False,
+    since: str | None = None,
+    until: str | None = None,
     limit: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=sys.maxsize - 1))] = 50,
     as_json: Annotated[bool, Parameter("--json")] = False,
     ledger: str | None = None,
@@ -79,12 +85,15 @@ def list_rows(
         run: Only this run's.
         outcome: Only those with this outcome.
         cleanup_retrying: Only those whose cleanup failed, and was being retried.
+        since: Only those sent at this time or later, such as 2026-01-31 or 2026-01-31T09:00+01:00. By default in UTC.
+        until: Only those sent before this time.
         limit: At most this many. 0 lists all.
         as_json: Print each whole row as a line of JSON.
         ledger: An SQLite file or a PostgreSQL URL. By default SANDBOX_LEDGER, or the one under XDG_STATE_HOME.
     """
-    with _open(ledger) as book:
-        rows = book.rows(org, run, outcome=outcome, cleanup_retrying=cleanup_retrying, newest_first=True)
+    times = _period(since, until)
+    with open_ledger(ledger) as book:
+        rows = book.rows(org, run, outcome=outcome, cleanup_retrying=cleanup_retrying, newest_first=True, **times)
         shown = itertools.islice(rows, limit or None)
         if as_json:
             for row in shown:
@@ -101,6 +110,8 @@ def list_calls(
     org: str | None = None,
     run: str | None = None,
     op: str | None = None,
+    since: str | None = None,
+    until: str | None = None,
     as_json: Annotated[bool, Parameter("--json")] = False,
     ledger: str | None = None,
 ) -> None:
@@ -110,17 +121,19 @@ def list_calls(
         org: Only this org's.
         run: Only this run's.
         op: Only those of the session with this opId.
+        since: Only those sent at this time or later, such as 2026-01-31 or 2026-01-31T09:00+01:00. By default in UTC.
+        until: Only those sent before this time.
         as_json: Print each whole row as a line of JSON.
         ledger: An SQLite file or a PostgreSQL URL. By default SANDBOX_LEDGER, or the one under XDG_STATE_HOME.
     """
-    with _open(ledger) as book:
+    times = _period(since, until)
+    with open_ledger(ledger) as book:
+        calls = book.calls(org, run, op, **times)
         if as_json:
-            for row in book.calls(org, run, op):
+            for row in calls:
                 print(_json(row))
         else:
-            _print_table(
-                [list(_LISTED_OF_A_CALL), *(_cells(row, _LISTED_OF_A_CALL) for row in book.calls(org, run, op))]
-            )
+            _print_table([list(_LISTED_OF_A_CALL), *(_cells(row, _LISTED_OF_A_CALL) for row in calls)])
 
 
 @ledger_app.command
@@ -131,7 +144,7 @@ def show(which: str, *, ledger: str | None = None) -> None:
         which: A row's id, or ORG/RUN/OP.
         ledger: An SQLite file or a PostgreSQL URL. By default SANDBOX_LEDGER, or the one under XDG_STATE_HOME.
     """
-    with _open(ledger) as book:
+    with open_ledger(ledger) as book:
         rows = []
         if which.isascii() and which.isdigit() and len(which) < 19:
             rows = list(book.rows(row_id=int(which)))
@@ -145,57 +158,61 @@ def show(which: str, *, ledger: str | None = None) -> None:
         print(_json(row, indent=2))
 
 
-@ledger_app.command(name="verify")
-def verify_rows(
-    *, policy: Path | None = None, org: str | None = None, run: str | None = None, ledger: str | None = None
-) -> int:
-    """Check each row against its receipt, and each session's chain of calls. Exits 0 sound, 1 not, 2 unreadable.
+@ledger_app.command
+def export(
+    *,
+    org: str | None = None,
+    run: str | None = None,
+    since: str | None = None,
+    until: str | None = None,
+    events: bool = False,
+    ledger: str | None = None,
+) -> None:
+    """Print every row and then every call as JSON Lines, oldest first.
 
     Args:
-        policy: A policy whose trustedKeys has every key that has signed, retired ones too. By default SANDBOX_POLICY.
-        org: Only this org's rows.
-        run: Only this run's rows.
+        org: Only this org's.
+        run: Only this run's.
+        since: Only those sent at this time or later, such as 2026-01-31 or 2026-01-31T09:00+01:00. By default in UTC.
+        until: Only those sent before this time.
+        events: Print the whole chain of events instead.
         ledger: An SQLite file or a PostgreSQL URL. By default SANDBOX_LEDGER, or the one under XDG_STATE_HOME.
     """
-    from hw_client.ledger.call_rows import session_faults
-    from hw_spec.policy import Policy
-
-    policy = policy or settings.policy_file(os.environ)
-    if not policy or not (keys := Policy.load(policy).trusted_keys):
-        raise refuse("--policy", "name a policy whose trustedKeys has the line that `hw-supervisor key` prints")
-    verified, unsigned, failed = Counter[str | None](), 0, 0
-    with _open(ledger) as book:
-        sessions = Counter(call.dispatch_hash for call in book.calls(org, run))
-        call_count = sessions.total()
-        for row in book.rows(org, run):
-            has_calls = sessions.pop(row.dispatch_hash, 0) or row.op == "session"  # it may have begun since the count
-            calls = book.calls(dispatch_hash=row.dispatch_hash) if has_calls else ()
-            if faults := row.faults(keys) + list(itertools.islice(session_faults(row, calls, keys), _FAULTS_SHOWN)):
-                failed += 1
-                _print(f"row {row.id} {row.key}: {'; '.join(faults)}")
-            elif row.receipt is None:
-                unsigned += 1
-            else:
-                verified[row.mode] += 1
-        for dispatch_hash, count in sessions.items():
-            failed += 1
-            _print(f"{count} calls name a session that has no row: {dispatch_hash}")
-    if not (verified or unsigned or failed):
-        raise refuse("", "has no such rows, so nothing was verified; check --ledger, --org and --run", book.name)
-    modes = ", ".join(f"{count} in {mode} mode" for mode, count in verified.most_common())
-    _print(f"{verified.total()} verified{modes and f' ({modes})'}, {failed} failed, {unsigned} without a result")
-    if call_count:
-        _print(f"{call_count} calls of sessions were checked with their rows")
-    return _REJECTED if failed else _ACCEPTED
+    if events and (org or run or since or until):
+        raise refuse("--events", "prints the whole chain, since a part proves nothing; leave out the filters")
+    times = _period(since, until)
+    with open_ledger(ledger) as book:
+        parts: dict[str, Iterable[Row | CallRow | Link]] = (
+            {"event": book.events()}
+            if events
+            else {"operation": book.rows(org, run, **times), "call": book.calls(org, run, **times)}
+        )
+        for kind, part in parts.items():
+            for each in part:
+                print(json.dumps({"exportVersion": _EXPORT_VERSION, "type": kind} | each.to_wire(), default=repr))
 
 
-def _open(location: str | None) -> "Ledger":
+def parse_time(flag: str, text: str) -> datetime:
+    """Reads a date or a time. One that names no zone is in UTC, as the ledger's own are."""
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise refuse(flag, f"{quoted(text)} is not a time; write 2026-01-31 or 2026-01-31T09:00:00Z") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _period(since: str | None, until: str | None) -> dict[str, Any]:
+    given = {"since": since, "until": until}
+    return {name: parse_time(f"--{name}", text) for name, text in given.items() if text is not None}
+
+
+def open_ledger(location: str | None) -> "Ledger":
     from hw_client.ledger import Ledger
 
     return Ledger(location or settings.default_ledger(os.environ), create=False)
 
 
-def _print(line: str) -> None:
+def print_line(line: str) -> None:
     print(_one_line(line))
 
 

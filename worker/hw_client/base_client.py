@@ -81,7 +81,8 @@ class BaseClient:
 
         Unless the request names its schemaVersion, it has the oldest that the policy accepts.
         """
-        return self._dispatcher.prepare(request).dispatch
+        with self._dispatcher.refusals.blocking():
+            return self._dispatcher.prepare(request).dispatch
 
     def _prepare(self, request: gate.Request) -> Prepared:
         """Prepares a request that is sent at once. What a subclass's own `prepare` returns is sent as it is."""
@@ -97,7 +98,9 @@ class BaseSyncClient(BaseClient):
 
     def dispatch(self, request: gate.Request, on_output: OnOutput | None = None) -> Result:
         """Runs one operation, and returns its verified result whatever its status."""
-        return finish(self._dispatcher.dispatch(self._prepare(request), exchange_for(on_output)))
+        with self._dispatcher.refusals.blocking():
+            prepared = self._prepare(request)
+        return finish(self._dispatcher.dispatch(prepared, exchange_for(on_output)))
 
     def cancel(self, org_id: str, run_id: str, op_id: str) -> bool:
         """Ends an operation, and waits until its sandbox is gone. False if it was not running; it then never will."""
@@ -123,7 +126,9 @@ class BaseAsyncClient(BaseClient):
     _waiter = OnEventLoop()
 
     async def dispatch(self, request: gate.Request, on_output: OnOutput | None = None) -> Result:
-        return await self._dispatcher.dispatch(self._prepare(request), exchange_for(on_output))
+        async with self._dispatcher.refusals.waiting():
+            prepared = self._prepare(request)
+        return await self._dispatcher.dispatch(prepared, exchange_for(on_output))
 
     async def cancel(self, org_id: str, run_id: str, op_id: str) -> bool:
         return await self._dispatcher.cancel(org_id, run_id, op_id)

@@ -6,6 +6,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from hw_client import gate
 from hw_client.dispatcher import Dispatcher
 from hw_client.errors import LedgerError, WorkerError
 from hw_client.exchanges import DEFAULT_TIMEOUT_MS, PATIENCE_SECONDS, EventReader, OnOutput
@@ -64,7 +65,9 @@ class CallSender:
         chain, dispatcher = self._state.chain, self._dispatcher
         fields = chain.next_fields() | {"call": name, "args": args, "nonce": secrets.token_hex(16)}
         fields |= {} if timeout_ms is None else {"timeoutMs": timeout_ms}
-        sent = SentCall(*CallRequest.hashed(fields), json.dumps(fields, ensure_ascii=False).encode())
+        async with dispatcher.refusals.waiting():
+            with gate.refusing(fields | {"op": f"session.{name}"}):
+                sent = SentCall(*CallRequest.hashed(fields), json.dumps(fields, ensure_ascii=False).encode())
         if ledger := dispatcher.ledger():
             await dispatcher.waiter.call(ledger.record_call, sent.request, sent.hash, chain.dispatch_hash)
         self._state = _State(chain, sent)

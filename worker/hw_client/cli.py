@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from cyclopts import App, CycloptsError, Parameter, validators
 
 import hw_spec
-from hw_client import audit_commands, settings
+from hw_client import audit_commands, chain_commands, settings
 from hw_client.errors import LedgerError, OperationFailed, WorkerError
 from hw_client.stack import DevelopmentStack, StackError
 from hw_spec.errors import InputError
@@ -142,6 +142,9 @@ def up(
 
 app.command(audit_commands.verify)
 app.command(audit_commands.ledger_app)
+audit_commands.ledger_app.command(chain_commands.verify)
+audit_commands.ledger_app.command(chain_commands.checkpoint)
+audit_commands.ledger_app.command(chain_commands.prune)
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from hw_client import gate, settings, versions
 from hw_client.errors import IdsTaken, LedgerError, WorkerError
 from hw_client.exchanges import PATIENCE_SECONDS, Delivery, Exchange
+from hw_client.refusals import RefusalRecorder
 from hw_client.sender import SMALL_ANSWER_BYTES, Attempts, Call, Sender
 from hw_client.transport import Response
 from hw_client.versions import Prepared
@@ -59,6 +60,7 @@ class Dispatcher:
         self._ledger_given = options["ledger"] if "ledger" in options else settings.default_ledger(os.environ)
         self._ledger: Ledger | None = None
         self._versions = versions.VersionMemory()
+        self.refusals = RefusalRecorder(self.ledger, self.sender.url, waiter)
 
     def ledger(self) -> "Ledger | None":
         """Opens the ledger when it is first needed. Of two threads that race here, one only wastes a connection."""
@@ -74,7 +76,9 @@ class Dispatcher:
             self._ledger.close()
 
     def prepare(self, request: gate.Request) -> Prepared:
-        return versions.prepare(request, self.policy, self.manifest)
+        """The caller records a refusal, with `refusals`, since only it knows whether it may block."""
+        with gate.refusing(request):
+            return versions.prepare(request, self.policy, self.manifest)
 
     async def dispatch(self, prepared: Prepared, exchange: Exchange, on_dispatch: OnDispatch | None = None) -> Result:
         """Sends a dispatch in the newest version that it may have, and steps down if the worker refuses that."""
@@ -84,7 +88,7 @@ class Dispatcher:
         announce = on_dispatch or (lambda dispatch: None)
         if newer := self._versions.newer_form(prepared):
             announce(newer)
-            delivery = self._delivery(newer)
+            delivery = await self._delivery(newer)
             try:
                 return await self._perform(delivery, exchange)
             except WorkerError as error:
@@ -95,7 +99,7 @@ class Dispatcher:
                     raise
             _log.info("sending %s in schemaVersion %d instead", newer.key, prepared.dispatch.schema_version)
         announce(prepared.dispatch)
-        return await self._perform(self._delivery(prepared.dispatch), exchange)
+        return await self._perform(await self._delivery(prepared.dispatch), exchange)
 
     async def cancel(self, org_id: str, run_id: str, op_id: str) -> bool:
         ids = OperationIds.from_wire({"orgId": org_id, "runId": run_id, "opId": op_id})
@@ -123,8 +127,10 @@ class Dispatcher:
             raise self._not_a_worker(error) from None
         return health
 
-    def _delivery(self, dispatch: Dispatch) -> Delivery:
-        body, sent, dispatch_hash = _serialise(dispatch)
+    async def _delivery(self, dispatch: Dispatch) -> Delivery:
+        async with self.refusals.waiting():
+            with gate.refusing(dispatch):
+                body, sent, dispatch_hash = _serialise(dispatch)
         limits = self.retry_seconds, self.answer_max_bytes
         return Delivery(self.sender, self.waiter, dispatch, body, sent, dispatch_hash, *limits)
 
@@ -180,7 +186,7 @@ class Dispatcher:
         """
         if self._ledger:
             try:
-                await self.waiter.call(self._ledger.replace_unsent, unsent.hash, self._delivery(older).hash)
+                await self.waiter.call(self._ledger.replace_unsent, unsent.hash, (await self._delivery(older)).hash)
             except LedgerError:
                 return  # the error keeps the dispatch that the row names
         error.dispatch = older

@@ -80,7 +80,8 @@ class RunCore(Generic[C]):
 
         Unless `schema_version` is given, it has the oldest version that the policy accepts.
         """
-        return self._build(op, args, fields).dispatch
+        with self._dispatcher.refusals.blocking():
+            return self._build(op, args, fields).dispatch
 
     def _prepare(self, op: str, args: dict[str, Any], /, **fields: Any) -> Prepared:
         """Prepares an operation that is sent at once. What a subclass's own `prepare` returns is sent as it is."""
@@ -112,7 +113,7 @@ class RunCore(Generic[C]):
 
     async def _send(self, dispatch: Dispatch, on_output: OnOutput | None = None) -> Result:
         """Sends what `prepare` returned. Returns the result whatever its status."""
-        async with self._turn():
+        async with self._dispatcher.refusals.waiting(), self._turn():
             return await self._perform(self.client._prepare(dispatch), exchange_for(on_output))
 
     async def _dispatch(self, /, op: str, args: dict[str, Any], **fields: Any) -> Result:
@@ -127,7 +128,7 @@ class RunCore(Generic[C]):
         exchange: Exchange,
         on_dispatch: OnDispatch | None = None,
     ) -> Result:
-        async with self._turn():
+        async with self._dispatcher.refusals.waiting(), self._turn():
             return await self._perform(self._prepare(op, args, **fields), exchange, on_dispatch)
 
     async def _perform(self, prepared: Prepared, exchange: Exchange, on_dispatch: OnDispatch | None = None) -> Result:

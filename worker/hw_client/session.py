@@ -35,7 +35,8 @@ class BaseSession(SessionFiles):
         on_output: OnOutput | None = None,
     ) -> CallResult:
         """Runs a program to its end, and returns the answer whatever its status."""
-        return await self._call("exec", _program(argv, stdin, cwd, env), timeout_ms, on_output)
+        args = await self._gated("exec", program_args(argv, stdin, cwd, env))
+        return await self._call("exec", args, timeout_ms, on_output)
 
     async def _browse(
         self,
@@ -50,7 +51,16 @@ class BaseSession(SessionFiles):
         return await self._call("browse", args, timeout_ms)
 
     async def _launch(self, argv: Sequence[str], cwd: str | None, env: Mapping[str, str] | None) -> CallResult:
-        return succeeded(await self._call("start", _program(argv, b"", cwd, env)))
+        return succeeded(await self._call("start", await self._gated("start", program_args(argv, b"", cwd, env))))
+
+    async def _gated(self, call: str, args: dict[str, Any]) -> dict[str, Any]:
+        """Returns a program's arguments, unless they are a command line."""
+        ids = {"orgId": self._run.org_id, "runId": self._run.run_id, "specialistId": self._run.specialist_id}
+        op_id = self.dispatch.op_id if hasattr(self, "dispatch") else None
+        async with self._dispatcher.refusals.waiting():
+            with gate.refusing(ids | {"opId": op_id, "op": f"session.{call}", "args": args}):
+                gate.refuse_command_lines({"args": args})
+        return args
 
 
 class BaseProcess:
@@ -164,9 +174,3 @@ class AsyncSession(BaseSession):
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         await self._close_after_block(error)
-
-
-def _program(argv: Sequence[str], stdin: bytes | str, cwd: str | None, env: Mapping[str, str] | None) -> dict[str, Any]:
-    args = program_args(argv, stdin, cwd, env)
-    gate.refuse_command_lines({"args": args})
-    return args

@@ -72,7 +72,7 @@ class SessionCore:
         life = {"timeoutMs": policy.ceilings.timeout_ms} if policy.ceilings.timeout_ms else {}
         limits = life | dict(self._fields.get("limits") or {})
         opened: Future[None] = Future()
-        async with run._turn():
+        async with self._dispatcher.refusals.waiting(), run._turn():
             prepared = run._prepare(
                 "session", self._args, **{"schema_version": 2, **self._fields, "limits": limits or None}
             )

@@ -2,6 +2,8 @@
 
 from hw_client.ledger.book import Ledger
 from hw_client.ledger.call_rows import CallRow
+from hw_client.ledger.checkpoints import Checkpoint
 from hw_client.ledger.rows import Outcome, Row
+from hw_client.ledger.verification import Verification
 
-__all__ = ["CallRow", "Ledger", "Outcome", "Row"]
+__all__ = ["CallRow", "Checkpoint", "Ledger", "Outcome", "Row", "Verification"]

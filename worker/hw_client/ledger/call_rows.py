@@ -43,6 +43,7 @@ class CallRow:
     stdout_bytes: int | None
     stderr_bytes: int | None
     receipt: dict[str, Any] | None
+    payload_metadata: dict[str, Any] | None = None
 
     @property
     def key(self) -> str:

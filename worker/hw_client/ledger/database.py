@@ -73,30 +73,43 @@ class Database:
             _use_wal(self.file)
 
     @contextlib.contextmanager
-    def transaction(self) -> Iterator[sa.Connection]:
-        """Gives a connection, and commits when the block ends. What it wrote is then on the disk."""
+    def transaction(self, snapshot: bool = False) -> Iterator[sa.Connection]:
+        """Gives a connection, and commits when the block ends. What it wrote is then on the disk.
+
+        With `snapshot`, all its statements see the ledger as the first one did.
+        """
         with self._explained(), _SQLITE_LOCK if self.file else contextlib.nullcontext(), self.engine.begin() as made:
+            if snapshot:
+                made.exec_driver_sql("BEGIN" if self.file else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
             if not self.file:
                 from hw_client.ledger import postgres
 
                 postgres.apply_settings(made)
             yield made
 
-    def read(self, query: Callable[[sa.Connection], T]) -> T:
+    def read(self, query: Callable[[sa.Connection], T], snapshot: bool = False) -> T:
         """Returns what `query` finds in one consistent state of the ledger. It may be called more than once."""
         if self.file and _is_read_only(self.file):
-            return self._read_without_write_access(self.file, query)
-        with self.transaction() as connection:
+            return self._read_without_write_access(self.file, query, snapshot)
+        with self.transaction(snapshot) as connection:
             return query(connection)
 
-    def _read_without_write_access(self, file: Path, query: Callable[[sa.Connection], T]) -> T:
+    def wait_for_writers(self, tables: list[str]) -> None:
+        """Returns once every id that has been handed out is committed, or never will be. SQLite commits in order."""
+        if not self.file:
+            from hw_client.ledger import postgres
+
+            with self.transaction() as connection:
+                postgres.wait_for_writers(connection, tables)
+
+    def _read_without_write_access(self, file: Path, query: Callable[[sa.Connection], T], snapshot: bool) -> T:
         """Reads on a new connection, and again if the file changed meanwhile, since it may have had no lock."""
         began = time.monotonic()
         while time.monotonic() - began < _BUSY_SECONDS:
             with self._explained():
                 before = _version_on_disk(file)
                 try:
-                    with self.transaction() as connection:
+                    with self.transaction(snapshot) as connection:
                         found = query(connection)
                     if _version_on_disk(file) == before:
                         return found
@@ -116,7 +129,15 @@ class Database:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (sa.exc.SQLAlchemyError, sqlite3.Error, OSError, ValueError, TypeError) as error:
+        except (
+            sa.exc.SQLAlchemyError,
+            sqlite3.Error,
+            OSError,
+            ValueError,
+            TypeError,
+            OverflowError,
+            RecursionError,
+        ) as error:
             cause = inert(str(getattr(error, "orig", error))).partition("\n")[0]
             advice = "Check that SANDBOX_LEDGER is right, and that this user may write there."
             raise LedgerError(f"The ledger {self.name} cannot be used: {cause}. {advice}") from None

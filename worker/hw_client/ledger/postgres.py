@@ -29,6 +29,11 @@ _SET_LOCALLY = """
     FROM unnest(%s::text[], %s::text[], %s::text[]) AS setting (name, refused, wanted)
     WHERE current_setting(name) = refused
 """
+_WRITERS = """
+    SELECT virtualtransaction FROM pg_locks
+    WHERE mode = 'RowExclusiveLock' AND relation IN (SELECT to_regclass(name) FROM unnest(%s::text[]) AS name)
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+"""
 
 
 def create_engine(url: sa.URL, **options: Any) -> sa.Engine:
@@ -45,6 +50,17 @@ def apply_settings(connection: sa.Connection) -> None:
     """Applies the settings to the open transaction alone, so that they also hold behind a connection pooler."""
     refused, wanted = zip(*_SETTINGS.values(), strict=True)
     connection.exec_driver_sql(_SET_LOCALLY, (list(_SETTINGS), list(refused), list(wanted)))
+
+
+def wait_for_writers(connection: sa.Connection, tables: list[str]) -> None:
+    """Waits for the transactions that are writing to these tables now. It needs no right but to read."""
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    writers = set(connection.exec_driver_sql(_WRITERS, (tables,)).scalars())
+    while writers:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"a transaction has been writing to it for over {_ANSWER_SECONDS} seconds")
+        time.sleep(0.01)
+        writers &= set(connection.exec_driver_sql(_WRITERS, (tables,)).scalars())
 
 
 class _Connection(psycopg.Connection[Any]):

@@ -7,8 +7,10 @@ from datetime import UTC, datetime, timedelta
 from enum import IntEnum
 from typing import Any, Literal
 
+from pydantic import TypeAdapter
 from pydantic.alias_generators import to_camel
 
+from hw_spec.names import Id
 from hw_spec.reasons import NOT_KEPT, OUTCOME_LOST, Reason
 from hw_spec.result import Result
 from hw_spec.verifier import EvidenceRejected, Violation, audit
@@ -58,6 +60,7 @@ _MAY_PRECEDE_THE_PROGRAM = (
 )
 _FIELD_NAMES = frozenset(map(to_camel, Result.model_fields))
 _VIOLATIONS_KEPT = 100
+_ID = TypeAdapter[str](Id)
 
 
 class Standing(IntEnum):
@@ -119,6 +122,8 @@ class Row:
     cleanup_state: Literal["complete", "retrying"] | None
     cleanup_retry_seconds: int | None
     receipt: dict[str, Any] | None
+    #: The redacted shape of its `request` and its `result`. A released client records none.
+    payload_metadata: dict[str, Any] | None = None
 
     @property
     def key(self) -> str:
@@ -148,6 +153,11 @@ class Row:
         signed = _signed_columns(statement) | {name: statement[to_camel(name)] for name in _IDENTITY}
         wrong = [name for name, value in signed.items() if getattr(self, name) != value]
         return [f"{to_camel(name)} differs from the receipt's" for name in wrong]
+
+
+def row_of(stored: Mapping[Any, Any], payload_metadata: dict[str, Any] | None = None) -> Row:
+    columns = {name: value for name, value in stored.items() if name != "standing"}
+    return Row(**columns, payload_metadata=payload_metadata)
 
 
 def stamp(moment: datetime) -> str:
@@ -184,6 +194,24 @@ def of_result(result: Result) -> dict[str, Any]:
         "stderr_bytes": len(result.stderr_bytes),
         "output_count": len(result.outputs),
         "receipt": signed["receipt"],
+    }
+
+
+def of_refusal(request: Mapping[str, Any], reason: str) -> dict[str, Any]:
+    """Returns the columns of a request that the gate refused. Of its text they keep only well-formed ids."""
+
+    def named(column: str) -> str | None:
+        try:
+            return _ID.validate_python(request.get(to_camel(column)), strict=True)
+        except ValueError:
+            return None
+
+    return {
+        **{column: named(column) or "" for column in ("org_id", "run_id", "op_id", "op")},
+        **{column: named(column) for column in ("runtime", "specialist_id")},
+        "outcome": "blocked",
+        "reason": reason,
+        "standing": Standing.FINAL,
     }
 
 

@@ -1,7 +1,7 @@
-"""The ledger's table, and the migrations that lead to it."""
+"""The ledger's tables, and the migrations that lead to them."""
 
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
@@ -59,9 +59,24 @@ ADDITIONS: list[tuple[str, ...]] = [
         "CREATE INDEX sandbox_ledger_calls_sessions ON sandbox_ledger_calls (dispatch_hash, id)",
     ),
 ]
+#: The same for the chain, which the release that added calls would refuse among its own additions.
+EVENT_MIGRATIONS: list[tuple[str, ...]] = [
+    (
+        """CREATE TABLE sandbox_ledger_events (
+            sequence {integer} PRIMARY KEY, row_type TEXT, row_id BIGINT, body TEXT NOT NULL, hash TEXT NOT NULL)""",
+        "CREATE INDEX sandbox_ledger_events_rows ON sandbox_ledger_events (row_id)",
+    ),
+]
+#: The groups of tables that each have a version.
+Part = Literal["rows", "calls", "events"]
 _TYPES = {
-    "sqlite": {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "time": "TEXT", "json": "TEXT"},
-    "postgresql": {"serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", "time": "TIMESTAMPTZ", "json": "JSONB"},
+    "sqlite": {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "integer": "INTEGER", "time": "TEXT", "json": "TEXT"},
+    "postgresql": {
+        "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+        "integer": "BIGINT",
+        "time": "TIMESTAMPTZ",
+        "json": "JSONB",
+    },
 }
 #: Taken before the version is read, so that of several first opens one migrates and the others wait for it.
 _LOCKS = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "SELECT pg_advisory_xact_lock(7528595416385349490)"}
@@ -100,17 +115,28 @@ CALLS = sa.Table(
     *_columns(_TIME, "sent_at settled_at"),
     *_columns(_JSON, "violations receipt"),
 )
+EVENTS = sa.Table(
+    "sandbox_ledger_events",
+    sa.MetaData(),
+    sa.Column("sequence", sa.BigInteger, primary_key=True, autoincrement=False),
+    *_columns(sa.Text(), "row_type body hash"),
+    *_columns(sa.BigInteger(), "row_id"),
+)
 
 
-def _versions(of_additions: bool) -> tuple[sa.Table, list[tuple[str, ...]]]:
-    name = "sandbox_ledger_addition_versions" if of_additions else "sandbox_ledger_versions"
+def _versions(part: Part) -> tuple[sa.Table, list[tuple[str, ...]]]:
+    name, migrations = {
+        "rows": ("sandbox_ledger_versions", MIGRATIONS),
+        "calls": ("sandbox_ledger_addition_versions", ADDITIONS),
+        "events": ("sandbox_ledger_event_versions", EVENT_MIGRATIONS),
+    }[part]
     version = sa.Column("version", sa.Integer, primary_key=True, autoincrement=False)
-    return sa.Table(name, sa.MetaData(), version), ADDITIONS if of_additions else MIGRATIONS
+    return sa.Table(name, sa.MetaData(), version), migrations
 
 
-def version_of(connection: sa.Connection, name: str, of_additions: bool = False) -> int:
+def version_of(connection: sa.Connection, name: str, part: Part = "rows") -> int:
     """Returns the version of the ledger's tables, or 0 if the database has none."""
-    versions, migrations = _versions(of_additions)
+    versions, migrations = _versions(part)
     if not sa.inspect(connection).has_table(versions.name):
         return 0
     version = int(connection.scalar(sa.select(sa.func.max(versions.c.version))) or 0)
@@ -122,11 +148,11 @@ def version_of(connection: sa.Connection, name: str, of_additions: bool = False)
     return version
 
 
-def migrate(connection: sa.Connection, name: str, of_additions: bool = False) -> None:
+def migrate(connection: sa.Connection, name: str, part: Part = "rows") -> None:
     """Brings the tables up to date in the caller's transaction, so that a crash leaves the old version whole."""
-    dialect, (versions, migrations) = connection.dialect.name, _versions(of_additions)
+    dialect, (versions, migrations) = connection.dialect.name, _versions(part)
     connection.exec_driver_sql(_LOCKS[dialect])
-    current = version_of(connection, name, of_additions)
+    current = version_of(connection, name, part)
     versions.create(connection, checkfirst=True)
     for version, statements in enumerate(migrations[current:], current + 1):
         for statement in statements:

@@ -12,13 +12,14 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from hw_client import Ledger
+from hw_client import Ledger, cli
+from hw_client.ledger import chain
 from hw_client.ledger.database import Database
 
 PASSWORD = "pw-" + secrets.token_hex(8)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def postgres(eventually):
     """Debian's server, on a Unix socket alone. It will not run as root."""
     psycopg = pytest.importorskip("psycopg")
@@ -79,6 +80,36 @@ def on_postgres(postgres):
     folder, admin = postgres
     admin.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
     return f"postgresql://api:{PASSWORD}@/postgres?host={folder}"
+
+
+@pytest.fixture
+def as_released(monkeypatch):
+    """A block in which rows are written as a released client writes them. compat/tests has the real ones."""
+
+    @contextlib.contextmanager
+    def block():
+        with monkeypatch.context() as patch:
+            patch.setattr(chain, "record", lambda *_: None)
+            yield
+
+    return block
+
+
+@pytest.fixture
+def hw_ledger(location, stack_policy, tmp_path, monkeypatch, capsys):
+    """Runs `hw-sandbox ledger` in this process, and returns its status, stdout and stderr."""
+    (tmp_path / "policy").write_bytes(stack_policy.to_json())
+    monkeypatch.setenv("SANDBOX_POLICY", str(tmp_path / "policy"))
+    monkeypatch.setenv("SANDBOX_LEDGER", location)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(*words):
+        monkeypatch.setattr("sys.argv", ["hw-sandbox", "ledger", *map(str, words)])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return (ending.value.code or 0, *capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture

@@ -37,6 +37,7 @@ def select_then_wait(query, connection):
 ledger, book._select = Ledger(sys.argv[1], create=False), select_then_wait
 for line in sys.stdin:
     pauses = ["reading"] * line.startswith("slowly")
+    assert pauses or ledger.verify([], [ledger.checkpoint().checkpoint]).faults == []
     print(len(list(ledger.rows())), flush=True)
 """
 
@@ -149,6 +150,7 @@ def test_concurrent_writers_and_a_sigkill_lose_nothing_that_was_acknowledged(sta
         acknowledged += writers.stdout.read().split()
     with Ledger(location) as ledger:
         rows = {row.run_id: row for row in ledger.rows()}
+        assert ledger.verify(stack_policy.trusted_keys, require_chained=True).faults == []
     assert [name for name in acknowledged if name not in rows or rows[name].outcome != "succeeded"] == []
     assert {row.outcome for row in rows.values()} <= {"succeeded", "pending"}
     assert not any(row.faults(stack_policy.trusted_keys) for row in rows.values())

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from hw_client import Client, EvidenceRejected, IdsTaken, Ledger, LedgerError, WorkerError
+from hw_client import Client, EvidenceRejected, IdsTaken, InputError, Ledger, LedgerError, WorkerError
 from hw_client.ledger import book, schema
 from hw_spec.reasons import Reason
 
@@ -249,16 +249,20 @@ def test_no_secret_reaches_the_database_or_a_log(
     for error in (EvidenceRejected, WorkerError):
         with pytest.raises(error, match=secret):
             run.exec(["true"])
+    for fields in ({"op_id": f"{secret}/"}, {secret: secret}, {"limits": {secret: 1}}, {"env": {secret: secret}}):
+        with pytest.raises(InputError):
+            run.exec([f"echo {secret}"] if "env" in fields else ["echo", secret], **fields)
     run.close()
 
     rows = list(ledger.rows())
     haystacks = [repr(sql("SELECT * FROM sandbox_ledger")).encode(), caplog.text.encode(), stack.log.read_bytes()]
+    haystacks[0] += repr(sql("SELECT * FROM sandbox_ledger_events")).encode()
     haystacks += [base64.b64decode(row.receipt["payload"]) for row in rows if row.receipt]
     if location.startswith("postgresql"):
         haystacks.append(Path(request.getfixturevalue("postgres")[0], "log").read_bytes())
     else:
         haystacks.append(b"".join(path.read_bytes() for path in Path(location).parent.iterdir()))
-    assert len(rows) == 11
+    assert len(rows) == 15
     assert all(run.run_id.encode() in haystack for haystack in haystacks), "a search that cannot find is no search"
     plain = secret.encode()
     needles = [plain, base64.b64encode(plain), hashlib.sha256(plain).hexdigest().encode(), stack.token.encode()]
