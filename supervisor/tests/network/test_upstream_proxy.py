@@ -20,7 +20,7 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("upstream")
     (folder / "resolv.conf").write_text(netns.RESOLVER_FILES["resolv.conf"])
     (folder / "tinyproxy.conf").write_text(
-        f"Port 3129\nBasicAuth worker {PASSWORD}\nConnectPort 443\nViaProxyName tiny\n"
+        f"Port 3129\nBasicAuth worker {PASSWORD}\nConnectPort 443\n"
     )
     for name, text in (("password", f"{PASSWORD}\n"), ("secret", "decoy-secret")):
         (folder / name).touch(0o600)
