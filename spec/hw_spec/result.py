@@ -4,10 +4,11 @@ import base64
 from typing import Annotated, Any, Literal
 
 import pydantic_core
-from pydantic import SerializerFunctionWrapHandler, Strict, model_serializer
+from pydantic import Field, SerializerFunctionWrapHandler, Strict, model_serializer
 from pydantic.alias_generators import to_camel, to_snake
 
 from hw_spec.credentials import CredentialUse
+from hw_spec.denials import DENIALS_MAX, Denial
 from hw_spec.dispatch import Network, OperationIds
 from hw_spec.dsse import Envelope
 from hw_spec.egress import EgressReport, ProxyEvidence
@@ -19,6 +20,9 @@ from hw_spec.versions import VERSION_1_FIELDS, SchemaVersion, in_version
 from hw_spec.wire import WireModel
 
 Mode = Literal["development", "qualification", "production"]
+
+#: RFC 3339, in UTC, to the millisecond.
+Moment = Annotated[str, Field(pattern=r"^[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}\.[0-9]{3}Z$")]
 
 BACKENDS: dict[Mode, str] = {
     "development": "linux-bwrap-supervisor-dev",
@@ -156,6 +160,11 @@ class Result(OperationIds):
     runtime_hash: Digest | None = None
     #: Where the proxy sent the credentials. Null if the dispatch asked for none, or there is no `egress`.
     credentials: list[CredentialUse] | None = None
+    #: The system calls that the filter refused. Null if the operation may have run, and they are not known.
+    denials: Annotated[list[Denial], Field(max_length=DENIALS_MAX)] | None = None
+    #: When the host signed this result, and a number that rises with each result that its key signs.
+    finished_at: Moment | None = None
+    sequence: Annotated[int, Field(ge=1)] | None = None
 
     receipt: Envelope
 

@@ -192,6 +192,18 @@ def _empty_without_sandbox(empty: object, e: Evidence, value: object) -> object:
     return not e.launched and value != empty and "must be empty, because there is no evidence of a sandbox"
 
 
+def _in_version_2(e: Evidence, value: object) -> object:
+    return value is None and e.read("schemaVersion") == e.dispatch.schema_version == 2 and "is null in version 2"
+
+
+def _counted(e: Evidence, denials: object) -> object:
+    return e.ok and _in_version_2(e, denials) and "is null, so nothing says what this success was refused"
+
+
+def _denied_without_sandbox(e: Evidence, denials: object) -> object:
+    return denials and _empty_without_sandbox([], e, denials)
+
+
 def _io_limited(e: Evidence, devices: list[Any] | None) -> object:
     return devices == [] and "ioMax" not in e.read("unenforced") and "names no disk, so no IO was limited"
 
@@ -364,6 +376,9 @@ RULES = (
     *(_rule("evidence_missing", name, _observed) for name in ("bwrapVersion", "bwrapPath", "bwrapHash")),
     _rule("evidence_missing", "supervisorVersion", _observed),
     _rule("evidence_missing", "limits.ioMax", _io_limited),
+    *(_rule("evidence_missing", name, _in_version_2) for name in ("finishedAt", "sequence")),
+    _rule("evidence_missing", "denials", _counted),
+    _rule("output_without_sandbox", "denials", _denied_without_sandbox),
     *(
         _rule("output_without_sandbox", name, partial(_empty_without_sandbox, empty))
         for name, empty in _WITHOUT_A_PROGRAM.items()

@@ -75,6 +75,13 @@ groups:
         annotations:
           summary: "A stored file on {{ $labels.instance }} is missing, or no longer has its hash."
 
+      # The calls that are left out are those that ordinary programs try, and do without.
+      - alert: SandboxCallsRefused
+        expr: increase(hw_denials_total{syscall!~"io_uring_setup"}[15m]) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "A program on {{ $labels.instance }} was refused {{ $labels.syscall }}."
+
       - alert: SandboxOverloaded
         expr: rate(hw_refusals_total{code="429"}[5m]) > 0.1
         for: 10m

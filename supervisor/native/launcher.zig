@@ -1,6 +1,6 @@
 //! Starts one program with no privilege, and stays to guard its whole process tree.
 //!
-//!     launcher --lifeline FD --dir FD [--cgroup FD] [--uid N] [--gate FD] [--timeout MS] -- PROGRAM ARG...
+//!     launcher --lifeline FD --dir FD [--cgroup FD] [--uid N] [--gate FD --denials FD] [--timeout MS] -- PROGRAM ARG...
 //!
 //! The program inherits the descriptors below the lifeline and an empty environment. When the
 //! lifeline closes, because the supervisor said stop or died, the launcher kills every
@@ -11,8 +11,11 @@
 //! lend a program more time. `--timeout` counts from the start. With `--gate`, the supervisor
 //! writes the timeout to the lifeline, as four little-endian bytes, and the launcher starts the
 //! clock and only then writes `G` to the gate. So no sandbox runs without a deadline.
+//!
+//! With `--denials`, a second child counts the sandbox's refused calls in that file.
 
 const std = @import("std");
+const denials = @import("denials.zig");
 const sys = @import("sys.zig");
 const linux = sys.linux;
 
@@ -26,11 +29,12 @@ const Options = struct {
     cgroup: ?i32 = null,
     uid: ?i32 = null,
     gate: ?i32 = null,
+    denials: ?i32 = null,
     timeout_ms: ?i32 = null,
     program: usize,
 
     fn parse(argv: []const [*:0]const u8) ?Options {
-        const Flag = enum { @"--lifeline", @"--dir", @"--cgroup", @"--uid", @"--gate", @"--timeout" };
+        const Flag = enum { @"--lifeline", @"--dir", @"--cgroup", @"--uid", @"--gate", @"--denials", @"--timeout" };
         var values = std.EnumMap(Flag, i32){};
         var i: usize = 1;
         while (i + 1 < argv.len) : (i += 2) {
@@ -41,6 +45,7 @@ const Options = struct {
                 .cgroup = values.get(.@"--cgroup"),
                 .uid = values.get(.@"--uid"),
                 .gate = values.get(.@"--gate"),
+                .denials = values.get(.@"--denials"),
                 .timeout_ms = values.get(.@"--timeout"),
                 .program = i + 1,
             };
@@ -54,7 +59,7 @@ const Options = struct {
 
 pub fn main() void {
     const options = Options.parse(std.os.argv) orelse
-        sys.usage("usage: launcher --lifeline FD --dir FD [--cgroup FD] [--uid N] [--gate FD] [--timeout MS] -- PROGRAM ARG...\n");
+        sys.usage("usage: launcher --lifeline FD --dir FD [--cgroup FD] [--uid N] [--gate FD --denials FD] [--timeout MS] -- PROGRAM ARG...\n");
     _ = linux.setsid(); // so that a terminal's signals reach the supervisor alone
     resetSignals();
     sys.prctl(.SET_CHILD_SUBREAPER, 1) catch sys.die(failed, "launcher: become", "a subreaper");
@@ -65,6 +70,10 @@ pub fn main() void {
     _ = linux.sigprocmask(linux.SIG.BLOCK, &sigchld, null);
     const exits = sys.checkFd(linux.signalfd(-1, &sigchld, 0)) catch sys.die(failed, "launcher: watch", "SIGCHLD");
 
+    if (options.denials) |table| {
+        const counter = forkInto(options.cgroup) catch sys.die(failed, "launcher: fork", "the counter");
+        if (counter == 0) becomeCounter(options, table);
+    }
     const child = forkInto(options.cgroup) catch sys.die(failed, "launcher: fork", "the program");
     if (child == 0) becomeProgram(options);
 
@@ -150,6 +159,14 @@ fn becomeProgram(options: Options) noreturn {
     _ = linux.sigprocmask(linux.SIG.SETMASK, &linux.sigemptyset(), null);
     _ = sys.check(linux.execve(program, sys.argvFrom(options.program), &sys.empty_environment)) catch {};
     sys.die(failed, "launcher: execute", name);
+}
+
+/// The supervisor learns from the table, and not from the exit status, whether the count is complete.
+fn becomeCounter(options: Options, table: i32) noreturn {
+    dropPrivilege(options.uid) catch sys.die(failed, "launcher: drop privilege for", "the counter");
+    sys.prctl(.SET_NAME, @intFromPtr("denial-counter")) catch {};
+    denials.count(table, options.gate orelse linux.exit_group(failed)) catch linux.exit_group(failed);
+    linux.exit_group(0);
 }
 
 /// A limit of 1 is too small for a core file, and is the one value at which the kernel pipes no

@@ -2,7 +2,8 @@
 //!
 //!     sandbox-init [--list|--read|--run|--device|--write|--show PATH]... -- PROGRAM ARG...
 //!
-//! It applies Landlock, says `ready` on descriptor 3 with a descriptor for each `--show` path,
+//! It applies Landlock and the seccomp filter in descriptor 6, whose listener goes to the counter.
+//! It then says `ready` on descriptor 3 with a descriptor for each `--show` path,
 //! and executes PROGRAM only after it reads the byte `G` on descriptor 4, the gate. End-of-file
 //! means that the supervisor is gone. bwrap's own gates take end-of-file for consent, so they
 //! cannot do this job.
@@ -11,6 +12,7 @@
 //! `P`. The supervisor may not set a limit of another uid's process itself.
 
 const std = @import("std");
+const denials = @import("denials.zig");
 const landlock = @import("landlock.zig");
 const sys = @import("sys.zig");
 const linux = sys.linux;
@@ -19,6 +21,7 @@ pub const std_options = sys.options;
 
 const control = 3;
 const gate = 4;
+const counting_filter = 6;
 const landlock_failed = 121;
 const failed = 125;
 const synopsis = "usage: sandbox-init [--list|--read|--run|--device|--write|--show PATH]... -- PROGRAM ARG...\n";
@@ -38,6 +41,7 @@ const Shown = extern struct {
 
 pub fn main() void {
     const argv = std.os.argv;
+    denials.installFilter(counting_filter, gate) catch sys.die(failed, "sandbox-init: attach", "the seccomp listener");
     sys.closeRange(gate + 1, std.math.maxInt(i32)) catch sys.die(failed, "sandbox-init: close", "descriptors");
     const abi = landlock.abi() catch sys.die(landlock_failed, "sandbox-init: ask for", "the Landlock ABI");
     const ruleset = if (abi == 0) null else landlock.Ruleset.init(abi, landlock.everything) catch

@@ -12,7 +12,8 @@ from hw_spec.calls import CALL_ARGS
 from hw_spec.reasons import Reason, Status
 from hw_spec.service import Health
 from hw_supervisor.operation.parts import Parts
-from hw_supervisor.operation.values import Request
+from hw_supervisor.operation.values import Attested, Request
+from hw_supervisor.policy.syscalls import DENIED_CALLS
 from hw_supervisor.scheduling.scheduler import HostScheduler
 
 _STEPS = ("admit", "queue", "hold", "bind", "run", "attest")
@@ -46,11 +47,14 @@ class Metrics(Collector):
         self._calls = {(call, status): calls.labels(call, status) for call in CALL_ARGS for status in get_args(Status)}
         self.refusals = counter("hw_refusals", "Requests that got no result.", "code", 400, 409, 429, 503)
         self.reloads = counter("hw_reloads", "Manifests offered by SIGHUP.", "outcome", "loaded", "refused")
+        self._denials = counter("hw_denials", "Refused system calls, of ended operations.", "syscall", *DENIED_CALLS)
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def observe(self, request: Request, reason: Reason | None) -> None:
-        self._ended[reason].inc()
+    def observe(self, request: Request, attested: Attested) -> None:
+        self._ended[attested.reason].inc()
+        for call, count in (attested.denials or {}).items():
+            self._denials.labels(call).inc(count)
         before = request.received_at
         for step, ended in request.control.phases.items():
             self._steps[step].observe(ended - before)

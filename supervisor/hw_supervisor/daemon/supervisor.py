@@ -119,9 +119,10 @@ class Supervisor:
             self.scheduler.pool.refill()
 
     def _observe(self, request: Request, attested: Attested) -> None:
-        self.metrics.observe(request, attested.reason)
+        self.metrics.observe(request, attested)
         status = attested.reason.status if attested.reason else "ok"
         fields = {"op": request.dispatch.op, "status": status, "reason": attested.reason}
+        fields |= {"denials": ",".join(sorted(attested.denials))} if attested.denials else {}
         log.info("operation ended", extra=logs.about(request.dispatch.key, **fields, durationMs=attested.duration_ms))
 
     def _repeat(self, chore: Callable[[], None]) -> None:

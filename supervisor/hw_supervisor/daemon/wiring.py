@@ -13,6 +13,7 @@ from hw_supervisor.host import binaries, signing
 from hw_supervisor.host.readiness import Readiness
 from hw_supervisor.host.reserve import Reserve
 from hw_supervisor.host.root import Root
+from hw_supervisor.host.sequence import Sequence
 from hw_supervisor.linux.launcher import Launcher
 from hw_supervisor.locks import KeyedLocks
 from hw_supervisor.network.path import Network, ProxyParts
@@ -37,7 +38,7 @@ from hw_supervisor.store.stores import Stores
 log = logging.getLogger(__name__)
 
 #: What a running operation may have open, and what is kept for the queue's connections, the pool and the daemon.
-_DESCRIPTORS_EACH, _DESCRIPTORS_SPARE = 20, 512
+_DESCRIPTORS_EACH, _DESCRIPTORS_SPARE = 21, 512
 
 
 def wire(config: SupervisorConfig, secrets: tuple[str, ...]) -> Parts:
@@ -50,6 +51,7 @@ def wire(config: SupervisorConfig, secrets: tuple[str, ...]) -> Parts:
     try:
         with reserve.lend_if_full():
             key = signing.host_key(config)
+            sequence = Sequence(root.sequence)
             natives = binaries.stage(root.runtime)
             proxy = binaries.stage_python_program(root.runtime / "proxy", "hw_egress.server", "h11")
             reader = binaries.stage_python_program(root.runtime / "reader", "hw_helpers.browser_report", "rfc8785")
@@ -84,6 +86,7 @@ def wire(config: SupervisorConfig, secrets: tuple[str, ...]) -> Parts:
         config=config,
         root=root,
         key=key,
+        sequence=sequence,
         build_id=binaries.build_id(),
         current=current,
         readiness=Readiness(config.mode),

@@ -3,6 +3,7 @@
 layout-version   marks the folder as ours, and is locked while a supervisor uses it
 runtime/         the native programs and each runtime's /etc, made anew at every start
 signing-key.pem  the host key, unless the configuration names another
+sequence         the end of the numbers that results have been given
 reserve/         room that is kept free, so that a run can be closed on a full disk
 pool/            one slot for each sandbox that waits for an operation
 runs/            one slot for each operation in flight
@@ -47,6 +48,7 @@ class Root:
         self.runs = self.path / "runs"
         self.pool = self.path / "pool"
         self.reserve = self.path / "reserve"
+        self.sequence = self.path / "sequence"
         self.stores = self.path / "stores"
         self.folders = self.path / "folders"
         try:

@@ -69,14 +69,16 @@ class Launcher:
         cgroup: int | None = None,
         *,
         gate: int | None = None,
+        denials: int | None = None,
         timeout_ms: int | None = None,
     ) -> Child:
         """Runs `argv` in `folder`, with `fds` as its descriptors 0, 1, 2... and no other.
 
         `timeout_ms` counts from now. A sandbox has a `gate` instead, and gets its timeout from `Child.open_gate`.
+        Its refused calls are counted in the file `denials`.
         """
         ours, theirs = socket.socketpair()
-        offered = {"--lifeline": theirs.fileno(), "--dir": folder, "--cgroup": cgroup, "--gate": gate}
+        offered = {"--lifeline": theirs.fileno(), "--dir": folder, "--cgroup": cgroup, "--gate": gate, "--denials": denials}
         own = {flag: fd for flag, fd in offered.items() if fd is not None}
         options = [word for i, flag in enumerate(own, len(fds)) for word in (flag, str(i))]
         options += [] if uid is None else ["--uid", str(uid)]

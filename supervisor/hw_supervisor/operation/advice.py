@@ -1,7 +1,9 @@
 """Adds to the message of a program that has failed what its caller can do about it."""
 
+from collections import Counter
 from collections.abc import Iterable
 
+from hw_spec.denials import notable
 from hw_supervisor.operation.values import Held
 from hw_supervisor.policy import hints
 from hw_supervisor.policy.endings import Ending
@@ -12,6 +14,12 @@ from hw_supervisor.sandbox.streams import Capture
 def with_remark(held: Held, ending: Ending) -> Ending:
     remark = held.box.compute.remark(held.planned.admitted.terms.caps.limits)
     return ending.adding(remark) if remark else ending
+
+
+def with_denials(counts: Counter[str], ending: Ending) -> Ending:
+    if not (calls := notable(sorted(counts))):
+        return ending
+    return ending.adding(f"The sandbox refused {', '.join(calls)}, which no operation may call in that way.")
 
 
 def with_hints(held: Held, call: ShellCall, printed: Iterable[Capture | None], ending: Ending) -> Ending:

@@ -46,7 +46,7 @@ def attest(parts: Parts, released: Released, scope: ExitStack) -> Attested:
     if claim:
         _keep(parts, released, claim, result)
     request.control.report_progress("attest")
-    return Attested(result, released.ending.reason if released.ending else None, duration_ms)
+    return Attested(result, released.ending.reason if released.ending else None, duration_ms, released.output.denials)
 
 
 def _claim_to_keep(parts: Parts, released: Released, scope: ExitStack) -> Claim | None:

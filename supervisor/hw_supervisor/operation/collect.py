@@ -6,7 +6,7 @@ Where several things went wrong, the first of these is the reason:
 2. a cap is found passed now, or the lasting folder cannot be hashed, even if the program exited 0
 3. its time ran out, or a file that its program was shown has been damaged since `hold` checked it
 4. it failed while the host's disk was full, or its files could not be kept
-5. the egress proxy died
+5. the egress proxy died, or the counter of refused calls
 6. what the shell reported, or what the operation's kind objects to in its answer
 
 Only the last comes from inside the sandbox, and it can turn none of the others into a success. The program cannot write
@@ -18,7 +18,7 @@ from dataclasses import replace
 
 from hw_spec.reasons import Reason
 from hw_supervisor import linux
-from hw_supervisor.operation.advice import with_hints, with_remark
+from hw_supervisor.operation.advice import with_denials, with_hints, with_remark
 from hw_supervisor.operation.caps import check_caps, check_streams
 from hw_supervisor.operation.export import Exported, export
 from hw_supervisor.operation.failures import as_ending, ending_of
@@ -37,6 +37,7 @@ def collect(parts: Parts, exited: Exited) -> Finished:
         admitted.upload.uncount()  # its copy in the store is about to be counted
     timeout = with_remark(held, over_limit(Reason.TIMEOUT, admitted.terms.caps.limits)) if exited.timed_out else None
     egress, credentials = proxy_path.report() if proxy_path else (None, None)
+    denials = held.box.sandbox.denials()
     output = Output(
         stdout=None if kind.channel_bytes(admitted.terms) else exited.streams.stdout,
         stderr=exited.streams.stderr,
@@ -44,6 +45,7 @@ def collect(parts: Parts, exited: Exited) -> Finished:
         egress=egress,
         credentials=credentials,
         session=exited.session,
+        denials=denials.counts,
     )
     if not exited.is_gone:
         return Finished(held, exited.stopped_for or timeout or sandbox_died(), output)
@@ -55,6 +57,8 @@ def collect(parts: Parts, exited: Exited) -> Finished:
         output, failure = _read_answer(parts, exited, output)  # 6
     except Exception as error:
         failure = as_ending(error, key)
+    if not denials.is_complete:  # 5
+        failure = sandbox_died()
     if proxy_path and output.egress is None:  # 5
         failure = Ending(Reason.PROXY_DIED, "The egress proxy stopped during the operation. Use a new opId.")
     if failure and not ending and linux.disk_is_full(parts.root.path):  # 4
@@ -68,6 +72,7 @@ def collect(parts: Parts, exited: Exited) -> Finished:
         ending = ending_of(lambda: kind.commit(held.claimed.store), key)
     if ending is None and held.parcel:
         parts.stores.outbox.keep(key, held.parcel)
+    ending = ending and with_denials(denials.counts, ending)
     return Finished(held, ending, replace(output, exported=exported, closed_run=kind.closes_run and not ending))
 
 

@@ -12,6 +12,7 @@ from hw_supervisor.host.bwrap import Bwrap
 from hw_supervisor.host.readiness import Readiness
 from hw_supervisor.host.reserve import Reserve
 from hw_supervisor.host.root import Root
+from hw_supervisor.host.sequence import Sequence
 from hw_supervisor.linux.launcher import Launcher
 from hw_supervisor.locks import KeyedLocks
 from hw_supervisor.network.path import Network
@@ -32,6 +33,7 @@ class Parts:
     root: Root
     #: The host key. Only `result.sign` and `session.receipt.sign` sign with it.
     key: SigningKey
+    sequence: Sequence
     build_id: str
     current: CurrentCatalog
     readiness: Readiness

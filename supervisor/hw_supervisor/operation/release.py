@@ -4,6 +4,7 @@ This module alone makes a `Released`, and it takes each cleanup flag from such a
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -47,7 +48,8 @@ def release(parts: Parts, scheduler: Scheduler, over: Finished | NeverRan) -> Re
         cleanup, failure = _give_back(parts, scheduler, over.request, over)
         observed = over.clearance, over.claimed
         tree = over.visit.untouched if over.visit else None
-        return Released(over.request, over.catalog, over.ending, cleanup, failure, *observed, tree=tree)
+        output = Output(denials=Counter())
+        return Released(over.request, over.catalog, over.ending, cleanup, failure, *observed, output=output, tree=tree)
 
     held, admitted, ending = over.held, over.held.planned.admitted, over.ending
     cleanup, failure = _give_back(parts, scheduler, admitted.request, held)

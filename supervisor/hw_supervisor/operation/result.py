@@ -5,7 +5,7 @@ docs/evidence.md says what each field rests on. `hw_spec.result.Result` is the m
 
 from typing import Any
 
-from hw_spec import receipt, versions
+from hw_spec import denials, receipt, versions
 from hw_spec.text import encodable
 from hw_supervisor.locks import Lock
 from hw_supervisor.operation import evidence, streamed
@@ -30,8 +30,11 @@ def sign(parts: Parts, released: Released, duration_ms: int) -> SignedResult:
     def seal(name: str, value: object, nonce: str | None) -> str:
         return receipt.seal_pieces(name, streamed.canonical(value, turn), nonce)
 
+    sequence, finished_at = parts.sequence.take()
     newest = {
         "schemaVersion": versions.NEWEST,
+        "sequence": sequence,
+        "finishedAt": finished_at,
         **_outcome(parts, released, duration_ms),
         **_output(released.output, turn),
         **_tree(released.tree),
@@ -80,6 +83,7 @@ def _output(output: Output, turn: Lock) -> dict[str, Any]:
         "usage": output.usage.to_wire(),
         "egress": output.egress.to_wire() if output.egress else None,
         "credentials": None if output.credentials is None else [use.to_wire() for use in output.credentials],
+        "denials": None if output.denials is None else denials.to_wire(output.denials),
         "session": output.session.to_wire() if output.session else None,
     }
 

@@ -4,6 +4,7 @@
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -202,6 +203,8 @@ class Output:
     credentials: list[CredentialUse] | None = None
     tree: TreeEvidence | None = None
     session: SessionEnd | None = None
+    #: How often each call was refused. None if it may have run, and nothing is known.
+    denials: Counter[str] | None = None
     #: Whether it closed its run.
     closed_run: bool = False
 
@@ -246,3 +249,4 @@ class Attested:
     #: For the log and the metrics.
     reason: Reason | None
     duration_ms: int
+    denials: Counter[str] | None = None

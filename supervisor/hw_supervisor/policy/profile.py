@@ -16,7 +16,7 @@ SANDBOX_UID = 1000
 HOME = "/workspace/tmp/home"
 HOSTNAME = "sandbox"
 TMPFS_PATHS = ("/tmp", "/workspace/tmp", "/dev/shm")
-#: Descriptor 3 is the control socket, and 4 is the gate.
+#: Descriptor 3 is the control socket, 4 is the gate, and 6 is the filter that sandbox-init attaches.
 SECCOMP_FD = 5
 #: In a slot, until bwrap has followed it: the link to the run's lasting folder.
 FOLDER_LINK = "input/run"

@@ -15,6 +15,7 @@ from typing import NamedTuple
 ALLOW = None
 #: The call returns 0, and the kernel never sees it.
 IGNORE = 0
+#: The call is counted, and then gets EPERM.
 DENY = errno.EPERM
 ABSENT = errno.ENOSYS
 
@@ -316,3 +317,6 @@ POLICY = (
         "get_thread_area",
     ),
 )
+
+#: Every call that can be counted.
+DENIED_CALLS = sorted({call for row in POLICY if row.verdict == DENY for call in row.calls.split()})

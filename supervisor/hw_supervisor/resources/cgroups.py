@@ -19,6 +19,8 @@ from hw_supervisor.resources import Applied, ComputeLease, Init
 #: Each controller, with the file that shows the kernel can set its limit.
 CONTROLLERS = {"pids": "pids.max", "memory": "memory.max", "cpu": "cpu.max", "io": "io.max"}
 _EMPTY_WITHIN_SECONDS = 5
+#: The counter of refused calls is in an operation's cgroup, and is not one of its pidsMax.
+_COUNTER = 1
 #: A helper is one process. The memory is for the one that reads a browser's report.
 _HELPER_LIMITS = {"pids.max": 4, "memory.max": 512 * MIB, "cpu.max": "100000 100000"}
 #: An egress proxy is one thread, and its dialer up to nine.
@@ -106,7 +108,7 @@ class Cgroup:
         if str(init.pid) not in self._read("cgroup.procs").split():
             raise Ending(Reason.LAUNCH_FAILED, "The sandbox is not in its cgroup. Run hw-supervisor doctor.")
         settings: dict[str, object] = {
-            "pids.max": limits.pids_max,
+            "pids.max": limits.pids_max + _COUNTER,
             "memory.max": limits.memory_max_bytes,
             "memory.oom.group": 1,
             "cpu.max": limits.cpu_max,
@@ -116,7 +118,7 @@ class Cgroup:
         major, minor = map(int, str(self._disk).split(":"))
         rates = {name: int(rate) for name, rate in self._for_disk("io.max").items()}
         return {
-            "pids_max": int(self._read("pids.max")),
+            "pids_max": int(self._read("pids.max")) - _COUNTER,
             "memory_max_bytes": int(self._read("memory.max")),
             "cpu_max": self._read("cpu.max"),
             "io_max": [DeviceIoRates.from_wire({"major": major, "minor": minor, **rates})],
@@ -163,7 +165,7 @@ class Cgroup:
             cpu_time_us=int(cpu["usage_usec"][0]),
             cpu_throttled_us=int(cpu["throttled_usec"][0]),
             memory_peak_bytes=peak("memory.peak"),
-            pids_peak=peak("pids.peak"),
+            pids_peak=(tasks := peak("pids.peak")) and tasks - _COUNTER,
             io_read_bytes=int(io.get("rbytes", 0)),
             io_write_bytes=int(io.get("wbytes", 0)),
         )

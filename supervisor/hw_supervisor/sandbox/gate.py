@@ -64,8 +64,8 @@ class Gate:
         """Refuses a sandbox that is not confined as planned, whatever bwrap was asked to do."""
         status = linux.read_table(f"/proc/{self.pid}/status")
         own = _own_status()
-        if int(status["Seccomp_filters"][0]) != int(own["Seccomp_filters"][0]) + 1:
-            raise Ending(Reason.SECCOMP_FAILED, "bwrap did not attach the seccomp filter. Run hw-supervisor doctor.")
+        if int(status["Seccomp_filters"][0]) != int(own["Seccomp_filters"][0]) + 2:
+            raise Ending(Reason.SECCOMP_FAILED, "The sandbox lacks a seccomp filter. Run hw-supervisor doctor.")
         if self.landlock_abi != linux.landlock_abi():
             raise Ending(Reason.LANDLOCK_FAILED, "The kernel has Landlock, but the sandbox was not able to use it.")
         promises = {

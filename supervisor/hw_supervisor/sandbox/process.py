@@ -14,16 +14,21 @@ from hw_supervisor import linux
 from hw_supervisor.linux.launcher import Child, Launcher
 from hw_supervisor.linux.spool import Spool
 from hw_supervisor.policy.endings import Ending
+from hw_supervisor.sandbox import denials
 from hw_supervisor.sandbox.channel import Channel
 from hw_supervisor.sandbox.gate import Gate
 from hw_supervisor.sandbox.report import REPORT_MAX_BYTES
-from hw_supervisor.sandbox.seccomp import Filter
+from hw_supervisor.sandbox.seccomp import Filter, sealed
 from hw_supervisor.sandbox.streams import Capture, Feed, Keeping
 
 _DIAGNOSTICS_MAX_BYTES = 2000
 _LANDLOCK_FAILED = 121  # sandbox-init's exit status
 _LAUNCH_SECONDS = 30
 _DYING_SECONDS = 10
+_LISTENER_TAKEN = (
+    "(Something around the supervisor has a seccomp listener, and the kernel allows only one. Run it in a virtual "
+    "machine, or where no system calls are intercepted.)"
+)
 
 
 @dataclass(frozen=True)
@@ -69,9 +74,14 @@ class Sandbox:
             self._control.setblocking(False)
             self._request = self._own(os.dup(self._control.fileno()))  # polled for writing, apart from the report
             self._gate_socket, gate = socket_pair()
-            theirs.callback(os.close, program := seccomp.open())
-            fds = (stdin, stdout, stderr, control, gate, program)
-            self.child: Child = launcher.start(argv, fds, slot, uid, cgroup, gate=self._gate_socket.fileno())
+            theirs.callback(os.close, wall := sealed(seccomp.wall))
+            theirs.callback(os.close, counting := sealed(seccomp.counting))
+            self._denials, self._counted = self._own(linux.memfd("denials")), seccomp.counted
+            os.pwrite(self._denials, bytes(denials.TABLE.size), 0)
+            fds = (stdin, stdout, stderr, control, gate, wall, counting)
+            self.child: Child = launcher.start(
+                argv, fds, slot, uid, cgroup, gate=self._gate_socket.fileno(), denials=self._denials
+            )
             on_failure.pop_all()
         self._watch = select.poll()
         for fd in (self._alarm, self.child.lifeline.fileno()):
@@ -106,7 +116,8 @@ class Sandbox:
             reason = Reason.LANDLOCK_FAILED
         else:
             reason = Reason.SECCOMP_FAILED if "seccomp" in cause.lower() else Reason.LAUNCH_FAILED
-        return Ending(reason, f"The sandbox did not start, and no user code ran: {cause}")
+        ending = Ending(reason, f"The sandbox did not start, and no user code ran: {cause}")
+        return ending.adding(_LISTENER_TAKEN) if "listener: EBUSY" in cause else ending
 
     def is_waiting(self) -> bool:
         """At the gate it has nothing to say, so anything to read means that a part of it has died."""
@@ -136,6 +147,10 @@ class Sandbox:
     def go(self, timeout_ms: int) -> None:
         """Opens the gate. From here on, user code runs."""
         self.child.open_gate(timeout_ms)
+
+    def denials(self) -> denials.Denials:
+        """The refused calls so far. Any thread may ask, until it is released."""
+        return denials.read(self._denials, self._counted)
 
     def _follow(self, stream: Capture | Feed, event: int) -> None:
         self._streams[stream.fd] = stream

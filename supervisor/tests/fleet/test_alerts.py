@@ -9,6 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hw_client.run import Run
+from hw_spec.denials import ROUTINE
 from hw_spec.reasons import Reason
 from hw_spec.service import METRICS_ROUTE
 
@@ -47,6 +48,11 @@ CASES = {
     ],
     "SandboxRunsLost": [{LOST: "0x80 30x9"}, {LOST: "30x80 33x9"}],
     "SandboxStoreDamaged": [{DAMAGED: "0x85 1x4"}, {DAMAGED: "1x90"}, {LOST: "0x85 1x4"}],
+    "SandboxCallsRefused": [
+        {'hw_denials_total{syscall="mount"}': "0x85 1x4"},
+        {'hw_denials_total{syscall="mount"}': "1x90"},
+        {f'hw_denials_total{{syscall="{call}"}}': "0+9x90" for call in ROUTINE},
+    ],
     "SandboxOverloaded": [
         {'hw_refusals_total{code="429"}': "0+60x90"},
         {'hw_refusals_total{code="429"}': "0x87 900x2"},

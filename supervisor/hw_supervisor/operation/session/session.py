@@ -12,6 +12,7 @@ from hw_spec.calls import CALL_ARGS
 from hw_spec.reasons import Reason
 from hw_spec.result import SessionEnd
 from hw_supervisor.linux.spool import Spool
+from hw_supervisor.operation.advice import with_denials
 from hw_supervisor.operation.caps import OVERDUE_SECONDS, check_streams
 from hw_supervisor.operation.failures import as_ending, ending_of
 from hw_supervisor.operation.kinds.session import SessionKind
@@ -186,7 +187,7 @@ class Session:
                 as_ending(denial, key), timeout_ms, Answer.empty(parts, held, Step(), call.control), is_running
             )
 
-        answer = Answer.empty(parts, held, step, call.control)
+        answer, refused_before = Answer.empty(parts, held, step, call.control), held.box.sandbox.denials().counts
         try:
             answer = replace(answer, report=exchange(held, self._channel, step, timeout_ms, answer, call.control))
         except ChannelBroken:
@@ -201,6 +202,7 @@ class Session:
             ending = judge(held, step, timeout_ms, answer, call.control.stop_order)
         except OSError as error:
             ending = as_ending(error, key)
+        ending = ending and with_denials(held.box.sandbox.denials().counts - refused_before, ending)
         is_running = step.job is not None and step.job.style != "driver" and self._scene.jobs.is_running(step.job)
         return Outcome(ending, timeout_ms, answer, is_running, loses_state(step, answer.report))
 
