@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import struct
 import subprocess
 import sys
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from hw_supervisor.host import binaries
 from hw_supervisor.network import firewall
 from hw_supervisor.policy import profile, shell_call
 from hw_supervisor.resources import cgroups, quotas, watched
+from hw_supervisor.sandbox import seccomp
 from hw_supervisor.sandbox.gate import Gate
 
 _SOURCES = Path(__file__).parents[2] / "supervisor" / "native"
@@ -59,6 +61,14 @@ def _rebuild(scratch: Path, programs: tuple[str, ...], *edits: tuple[str, str, s
         zig = [sys.executable, "-m", "ziglang", "build-exe", "-O", "ReleaseSmall", f"-femit-bin={built / program}"]
         subprocess.run([*zig, f"{program.replace('-', '_')}.zig"], cwd=sources, check=True)
     _patch(binaries, "NATIVE", built)
+
+
+def _seccomp(_: Path) -> None:
+    """sandbox-init must still attach a filter, so it gets one that allows everything."""
+    allow_all = struct.pack("=HBBI", 0x06, 0, 0, 0x7FFF0000)
+    original = seccomp.Filter
+    _patch(seccomp, "Filter", lambda wall, _, *rest: original(wall, allow_all, *rest))
+    _edit_arguments((f"--seccomp {profile.SECCOMP_FD}", ""))
 
 
 def _landlock(scratch: Path) -> None:
@@ -157,7 +167,7 @@ NO_WALL = "nothing"
 #: These can be taken away on any host, as root.
 WALLS: dict[str, Removal] = {
     NO_WALL: lambda _: None,
-    "seccomp": _without(f"--seccomp {profile.SECCOMP_FD}"),
+    "seccomp": _seccomp,
     "Landlock": _landlock,
     "user namespace": _user_namespace,
     "mount namespace": _mount_namespace,

@@ -40,8 +40,8 @@ def test_the_limits_in_the_evidence_are_the_kernels(run, eventually, processes_w
     result = running.result()
     (disk,) = result.limits.io_max
     rates = " ".join(f"{name}={rate}" for name, rate in RATES.items())
-    assert held == ["20", str(64 * MIB), "0", "1", "40000 50000", f"{disk.major}:{disk.minor} {rates}"]
-    assert members == {"bwrap", "capability-shel", "sleep"}
+    assert held == ["21", str(64 * MIB), "0", "1", "40000 50000", f"{disk.major}:{disk.minor} {rates}"]
+    assert members == {"bwrap", "capability-shel", "sleep", "denial-counter"}
     assert (status["Uid"][0], status["Groups"], int(status["CapAmb"][0], 16)) == (str(result.host_uid), [], 0)
     assert result.limits.to_wire() == asked | {
         "timeoutMs": 30_000,

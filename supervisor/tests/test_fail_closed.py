@@ -57,6 +57,7 @@ def saboteur(open_folder):
         ({"refuse": "landlock_create_ruleset", "errno": errno.EPERM}, "landlock_failed"),
         ({"refuse": "landlock_create_ruleset", "errno": errno.ENOSYS, "drop": [["--seccomp", 2]]}, "landlock_failed"),
         ({"refuse": "prctl", "first": PR_SET_SECCOMP, "errno": errno.EINVAL}, "seccomp_failed"),
+        ({"refuse": "seccomp", "errno": errno.EBUSY}, "seccomp_failed"),
         ({"drop": [["--seccomp", 2]]}, "seccomp_failed"),
         ({"drop": [["--unshare-net", 1]]}, "launch_failed"),
         ({"drop": [["--as-pid-1", 1]]}, "launch_failed"),
@@ -74,6 +75,7 @@ def test_a_missing_wall_fails_before_user_code(own_stack, saboteur, eventually, 
     result = run.exec(["echo", "ran"])
     assert (result.status, result.reason, result.stdout, result.exit_code) == ("error", reason, "", None)
     assert (result.landlock.reason == "apply_failed") == (reason == "landlock_failed")
+    assert ("the kernel allows only one" in result.message) == (order.get("errno") == errno.EBUSY)
     assert result.effective_network is result.seccomp_profile_hash is None
     assert result.cleanup.complete
     eventually(lambda: "sandbox_launch_failed" in client.health().blockers)
@@ -85,8 +87,8 @@ def test_a_missing_wall_fails_before_user_code(own_stack, saboteur, eventually, 
 
 @pytest.mark.root
 def test_the_gate_names_each_promise_that_the_kernel_does_not_confirm():
-    """A process of root's stands at the gate, with a filter and a network namespace that leads nowhere."""
-    load = "import pyseccomp as s; f = s.SyscallFilter(s.ALLOW); f.set_attr(s.Attr.CTL_NNP, 0); f.load()"
+    """A process of root's stands at the gate, with two filters and a network namespace that leads nowhere."""
+    load = "import pyseccomp as s; f = s.SyscallFilter(s.ALLOW); f.set_attr(s.Attr.CTL_NNP, 0); f.load(); f.load()"
     script = 'ip link set lo up; ip route add 192.0.2.0/24 dev lo; exec "$@"'
     argv = ["unshare", "--net", "sh", "-ec", script, "sh", sys.executable, "-uc", f"{load}; print(); input()"]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:

@@ -28,7 +28,8 @@ if flaw != "core":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
 rules.set_attr(pyseccomp.Attr.CTL_NNP, flaw != "privileges")
-rules.load()
+for _ in range(1 if flaw == "filter" else 2):
+    rules.load()
 os.setgroups([uid + 1] * (flaw == "groups"))
 os.setresgid(uid, uid, uid + (flaw == "gid"))
 libc.prctl(8, int(flaw == "capability"), 0, 0, 0)  # PR_SET_KEEPCAPS keeps the permitted set, and not the effective one
@@ -74,6 +75,11 @@ def test_one_broken_promise_is_enough(flaw, promise):
     with stand_in(flaw) as gate, pytest.raises(Ending, match=rf"confirm that the sandbox {promise}\.") as refusal:
         gate.verify(UID)
     assert refusal.value.reason == "launch_failed"
+
+
+def test_one_seccomp_filter_is_not_enough():
+    with stand_in("filter") as gate, pytest.raises(Ending, match="lacks a seccomp filter"):
+        gate.verify(UID)
 
 
 def test_a_process_limit_that_was_promised_and_not_set_is_refused():

@@ -49,7 +49,7 @@ def test_the_evidence_hashes_the_bytes_that_were_used(stack):
     result = Run(stack.connect(), "o").exec(["python3", "-c", shell])
     assert result.capability_shell_hash == f"sha256:{result.stdout.strip()}"
     assert result.operation_manifest_hash == sha256(manifests.shipped("development"))
-    assert result.seccomp_profile_hash == sha256(compile_filter().program)
+    assert result.seccomp_profile_hash == sha256(compile_filter().wall + compile_filter().counting)
     assert result.bwrap_hash == sha256(Path(result.bwrap_path).read_bytes())
     assert subprocess.check_output([result.bwrap_path, "--version"], text=True).split()[1] == result.bwrap_version
     assert result.supervisor_build_id == binaries.build_id()

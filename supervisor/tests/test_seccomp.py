@@ -12,14 +12,14 @@ from pathlib import Path
 import pyseccomp
 import pytest
 
-from hw_supervisor.policy.syscalls import ALLOW, IGNORE, POLICY, NotNull
-from hw_supervisor.sandbox.seccomp import compile_filter
+from hw_supervisor.policy.syscalls import ALLOW, DENY, IGNORE, POLICY, NotNull
+from hw_supervisor.sandbox.seccomp import compile_filter, sealed
 
 ARCHITECTURES = {"x86_64": pyseccomp.Arch.X86_64, "aarch64": pyseccomp.Arch.AARCH64}
 JUMPS = {0x15: int.__eq__, 0x25: int.__gt__, 0x35: int.__ge__, 0x45: int.__and__}
 
 
-def evaluate(program, arch, number, args=(0,) * 6):
+def run_bpf(program, arch, number, args=(0,) * 6):
     data = struct.pack("<II7Q", number, arch, 0, *args)
     at = register = 0
     while True:
@@ -37,13 +37,19 @@ def evaluate(program, arch, number, args=(0,) * 6):
             at += if_true if JUMPS[code](register, k) else if_false
 
 
+def evaluate(filters, *call):
+    """As the kernel does: the lowest action wins, taken as a signed number, and of equals the newest filter's."""
+    verdicts = [run_bpf(program, *call) for program in (filters.counting, filters.wall)]
+    return min(verdicts, key=lambda verdict: verdict >> 16 ^ 0x8000)
+
+
 def action(verdict):
-    return pyseccomp.ALLOW if verdict is ALLOW else pyseccomp.ERRNO(verdict)
+    return {ALLOW: pyseccomp.ALLOW, DENY: pyseccomp.NOTIFY}.get(verdict) or pyseccomp.ERRNO(verdict)
 
 
 @pytest.fixture(params=ARCHITECTURES, scope="module")
 def compiled(request):
-    return compile_filter(request.param).program, ARCHITECTURES[request.param]
+    return compile_filter(request.param), ARCHITECTURES[request.param]
 
 
 def test_each_row_gets_its_verdict(compiled):
@@ -57,8 +63,20 @@ def test_each_row_gets_its_verdict(compiled):
                 for condition in case:
                     args[condition.argument] = 1 if isinstance(condition, NotNull) else condition.value
                 assert evaluate(program, arch, number, args) == action(row.verdict), (call, case)
+                assert run_bpf(program.wall, arch, number, args) == action(row.verdict), (call, case)
+                is_counted = run_bpf(program.counting, arch, number, args) == pyseccomp.NOTIFY
+                assert is_counted == (row.verdict == DENY), (call, case)
+                assert not is_counted or (program.counted[number], number < 511) == (call, True)
                 checked += 1
     assert checked > 300
+
+
+def test_a_listener_of_the_programs_own_gets_an_errno_whatever_else_it_asks_for(compiled):
+    program, arch = compiled
+    number = pyseccomp.resolve_syscall(arch, "seccomp")
+    for flags in (*range(64), 8 | 1 << 32, 1 << 35):
+        wanted = pyseccomp.ERRNO(errno.EPERM) if flags & 8 else pyseccomp.ALLOW
+        assert evaluate(program, arch, number, (1, flags, 0, 0, 0, 0)) == wanted
 
 
 def test_every_call_has_a_decision_and_a_reason(compiled):
@@ -142,7 +160,7 @@ def test_each_launch_gets_the_hashed_bytes_sealed_and_rewound():
     compiled = compile_filter()
     assert compiled == compile_filter()
     for _ in range(2):
-        with open(compiled.open(), "r+b", buffering=0) as file:
-            assert file.read() == compiled.program
+        with open(sealed(compiled.wall), "r+b", buffering=0) as file:
+            assert file.read() == compiled.wall
             with pytest.raises(PermissionError):
                 os.pwrite(file.fileno(), b"x", 0)

@@ -24,7 +24,7 @@ ledger_app = App(name="ledger", help="List, export, verify and prune the record 
 ACCEPTED, REJECTED = 0, 1
 _DISPATCH_MAX_BYTES = 64 << 20
 _EXPORT_VERSION = 1
-_LISTED = ("id", "dispatchedAt", "operation", "op", "outcome", "reason", "cleanupState")
+_LISTED = ("id", "dispatchedAt", "operation", "op", "outcome", "reason", "cleanupState", "denials")
 _LISTED_OF_A_CALL = ("sentAt", "operation", "callNumber", "call", "outcome", "reason")
 
 
@@ -227,6 +227,7 @@ def _json(row: "Row | CallRow", indent: int | None = None) -> str:
 
 def _cells(row: "Row | CallRow", names: tuple[str, ...] = _LISTED) -> list[str]:
     values = row.to_wire() | {"operation": row.key}
+    values["denials"] = ",".join(f"{each['syscall']}:{each['count']}" for each in values.get("denials") or ())
     return [_one_line(str(values[name] or "-")) for name in names]
 
 

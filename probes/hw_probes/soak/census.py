@@ -14,8 +14,8 @@ from hw_client.stack import DevelopmentStack
 from hw_spec.service import METRICS_ROUTE
 
 GROWTH_MAX = 0.10
-#: The launcher, bwrap, and the sandbox's pid 1.
-_PROCESSES_EACH = 3
+#: The launcher, the counter of refused calls, bwrap, and the sandbox's pid 1.
+_PROCESSES_EACH = 4
 #: The idle connections that a worker keeps to its supervisor. Each is a descriptor in both, and a thread in that.
 _LINES_MAX = 32
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

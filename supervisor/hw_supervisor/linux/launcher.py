@@ -78,7 +78,13 @@ class Launcher:
         Its refused calls are counted in the file `denials`.
         """
         ours, theirs = socket.socketpair()
-        offered = {"--lifeline": theirs.fileno(), "--dir": folder, "--cgroup": cgroup, "--gate": gate, "--denials": denials}
+        offered = {
+            "--lifeline": theirs.fileno(),
+            "--dir": folder,
+            "--cgroup": cgroup,
+            "--gate": gate,
+            "--denials": denials,
+        }
         own = {flag: fd for flag, fd in offered.items() if fd is not None}
         options = [word for i, flag in enumerate(own, len(fds)) for word in (flag, str(i))]
         options += [] if uid is None else ["--uid", str(uid)]

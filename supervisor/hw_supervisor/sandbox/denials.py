@@ -19,4 +19,6 @@ class Denials:
 
 def read(table: int, names: Mapping[int, str]) -> Denials:
     *counts, is_complete = TABLE.unpack(os.pread(table, TABLE.size, 0))
-    return Denials(Counter({name: counts[number] for number, name in names.items() if counts[number]}), is_complete == 1)
+    return Denials(
+        Counter({name: counts[number] for number, name in names.items() if counts[number]}), is_complete == 1
+    )

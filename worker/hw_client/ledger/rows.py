@@ -1,5 +1,6 @@
 """What a row may hold, and how to check one against its receipt. Pure."""
 
+import base64
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -7,13 +8,15 @@ from datetime import UTC, datetime, timedelta
 from enum import IntEnum
 from typing import Any, Literal
 
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter
 from pydantic.alias_generators import to_camel
 
+from hw_spec.denials import Denial
 from hw_spec.names import Id
 from hw_spec.reasons import NOT_KEPT, OUTCOME_LOST, Reason
 from hw_spec.result import Result
 from hw_spec.verifier import EvidenceRejected, Violation, audit
+from hw_spec.wire import WireModel
 
 Outcome = Literal["pending", "succeeded", "blocked", "failed", "cancelled", "unsandboxed"]
 
@@ -83,6 +86,16 @@ class Progress(IntEnum):
     SUCCEEDED = 4
 
 
+class Forensics(WireModel):
+    """What was refused, and when. Each is None in a row with no receipt, or with one of version 1."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    denials: list[Denial] | None = None
+    finished_at: str | None = None
+    sequence: int | None = None
+
+
 @dataclass(frozen=True)
 class Row:
     """One dispatch and its outcome. docs/ledger.md explains each column."""
@@ -129,8 +142,16 @@ class Row:
     def key(self) -> str:
         return f"{self.org_id}/{self.run_id}/{self.op_id}"
 
+    @property
+    def forensics(self) -> "Forensics":
+        """Read from the receipt, which `faults` checks. A column would keep a released client from the table."""
+        try:
+            return Forensics.model_validate_json(base64.b64decode((self.receipt or {})["payload"]))
+        except (KeyError, TypeError, ValueError):  # no receipt, or one that was tampered with
+            return Forensics()
+
     def to_wire(self) -> dict[str, Any]:
-        values = asdict(self)
+        values = asdict(self) | self.forensics.model_dump(by_alias=False)
         if isinstance(self.settled_at, datetime) and isinstance(self.cleanup_retry_seconds, int):
             with contextlib.suppress(OverflowError):  # in a row that was tampered with
                 values["cleanup_retry_until"] = self.settled_at + timedelta(seconds=self.cleanup_retry_seconds)
