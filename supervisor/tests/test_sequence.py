@@ -21,7 +21,8 @@ def test_each_result_has_its_own_number_and_the_time_at_which_it_ended(run):
 
 
 def test_a_result_that_is_sent_again_is_the_same_result(run):
-    first, again = (run.exec(["true"], opId="once", nonce="n" * 32) for _ in range(2))
+    prepared = run.prepare("exec_argv", {"argv": ["true"]})
+    first, again = run.send(prepared), run.send(prepared)
     assert (first.sequence, first.finished_at) == (again.sequence, again.finished_at)
 
 
