@@ -103,10 +103,16 @@ def test_the_example_that_edits_serves_and_looks_at_a_page(stack, follow, tmp_pa
 
 def test_the_example_of_a_lasting_folder(stack, follow):
     page = (Path(__file__).parents[2] / "docs/folders.md").read_text()
-    (source,) = (text for text in re.findall("```python\n(.*?)```", page, re.DOTALL) if "persistent" in text)
+    (source,) = (text for text in re.findall("```python\n(.*?)```", page, re.DOTALL) if "upload_folder" in text)
     assert follow(stack, sys.executable, "-c", source) == "added project/hello\nhello\n\nTrue\n"
 
 
 def test_the_readmes_session(stack, follow):
     page = (Path(__file__).parents[2] / "README.md").read_text()
     assert follow(stack, sys.executable, "-c", block("python", "run.session()", page)) == "[{'text/plain': '42'}]\n"
+
+
+def test_the_readmes_job(stack, follow, tmp_path):
+    page = (Path(__file__).parents[2] / "README.md").read_text()
+    assert follow(stack, sys.executable, "-c", block("python", "persistent", page)) == "error\nok\n"
+    assert "a + b" in (tmp_path / "fixed/add.py").read_text()

@@ -150,10 +150,10 @@ def test_an_agents_whole_job_in_separate_calls(world, registries, tmp_path):
         step(run, "venv/bin/checker")
 
 
-def test_the_readmes_agent(world, registries, tmp_path, monkeypatch, capsys):
+def test_the_manuals_coding_agent(world, registries, tmp_path, monkeypatch, capsys):
     """As it is written, but for the names of its hosts."""
-    readme = (Path(__file__).parents[3] / "README.md").read_text()
-    (source,) = (text for text in re.findall("```python\n(.*?)```", readme, re.DOTALL) if "persistent" in text)
+    page = (Path(__file__).parents[3] / "docs/folders.md").read_text()
+    (source,) = (text for text in re.findall("```python\n(.*?)```", page, re.DOTALL) if "git.example" in text)
     source = source.replace("git.example/project", "site.test/sums").replace('"pytest"]', f'"pytest", "-i{INDEX}"]')
     source = source.replace('/sums"', '/sums", "project"').replace("Client()", "stack.connect()")
     registries.repository("sums", {"add.py": "def add(a, b): return a\n"})
