@@ -11,6 +11,7 @@ from hw_probes.contract import Contract
 from hw_probes.contracts import CONTRACTS
 from hw_probes.targets import Supervised
 from hw_spec.probes import KnockoutRecord
+from knockout.walls import NO_WALL, PROXY_WALLS
 
 #: With these, the patched supervisor has failed, and the probe has noticed nothing.
 _NO_SANDBOX = ("host_not_ready", "internal_error", "launch_failed", "seccomp_failed", "landlock_failed")
@@ -18,6 +19,11 @@ _NO_SANDBOX = ("host_not_ready", "internal_error", "launch_failed", "seccomp_fai
 
 def lab_file(wall: str) -> str:
     return f"knockout-{wall.replace(' ', '-')}.json"
+
+
+def contracts_for(wall: str) -> list[Contract]:
+    """A proxy's walls and a sandbox's each get their own probes. The baseline gets all."""
+    return [each for each in CONTRACTS if wall == NO_WALL or each.uses_decoy_api == (wall in PROXY_WALLS)]
 
 
 def notice(wall: str, target: Supervised, contracts: Iterable[Contract]) -> KnockoutRecord:
@@ -48,7 +54,7 @@ def main(wall: str) -> None:
         with Weakened(settings={"manifestOverlay": str(overlay.install(Path(scratch, "overlay")))}) as stack:
             # With no network namespace of its own, a sandbox has nowhere to put a proxy-only link.
             target = Supervised(stack.connect(), try_proxy=wall != "network namespace")
-            print(notice(wall, target, CONTRACTS).to_json().decode())
+            print(notice(wall, target, contracts_for(wall)).to_json().decode())
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ from typing import Any
 from hw_probes.decoys import SECRET_VARIABLE
 from hw_supervisor import linux
 from hw_supervisor.host import binaries
-from hw_supervisor.network import firewall
+from hw_supervisor.network import firewall, proxy
+from hw_supervisor.network.order import PROXY, ProxyOrder
 from hw_supervisor.policy import profile, shell_call
 from hw_supervisor.resources import cgroups, quotas, watched
 from hw_supervisor.sandbox import seccomp
@@ -95,7 +96,7 @@ def _pid_namespace(scratch: Path) -> None:
 
 def _user_namespace(scratch: Path) -> None:
     """Without one, bwrap has to be root; sandbox-init then drops to the leased uid before anything else."""
-    is_bwrap = 'for (std.os.argv) |word| if (std.mem.eql(u8, std.mem.span(word), "--as-pid-1")) return;'
+    is_bwrap = 'for (std.os.argv) |word| if (std.mem.eql(u8, std.mem.span(word), "--cap-add")) return;'
     drop = """var output: linux.Stat = undefined;
         if (linux.stat("/workspace/output", &output) != 0 or output.uid == 0) linux.exit_group(1);
         if (linux.syscall2(.setgroups, 0, 0) != 0 or linux.setgid(output.gid) != 0) linux.exit_group(1);
@@ -138,6 +139,37 @@ def _nftables(_: Path) -> None:
     _patch(firewall, "_find_difference", nothing)
 
 
+def _proxy_step(step: str) -> Removal:
+    """The staged proxy leaves out this step of its confinement, and the supervisor does not look."""
+
+    def remove(_: Path) -> None:
+        original = binaries.stage_package
+
+        def stage(name: str, folder: Path) -> None:
+            original(name, folder)
+            if name == "hw_egress":
+                text = (source := folder / name / "confine.py").read_text()
+                assert text.count(f"    {step}") == 1, step
+                source.write_text(text.replace(f"    {step}", "    # "))
+
+        _patch(binaries, "stage_package", stage)
+        _patch(proxy, "require_confined", lambda *_: None)
+
+    return remove
+
+
+def _shared_secrets(_: Path) -> None:
+    """Each proxy holds every org's secret, as one proxy for all would."""
+    original = ProxyOrder.plans
+
+    def plans(order: ProxyOrder, leaf: str | None) -> object:
+        made = original(order, leaf)
+        made[PROXY]["others"] = [secret for _, secret in order.files.secrets]
+        return made
+
+    _patch(ProxyOrder, "plans", plans)
+
+
 def _controller(file: str, unlimited: Callable[[str], str]) -> Removal:
     """The limit is set and read back as usual, and then lifted."""
 
@@ -164,6 +196,13 @@ def _quota(_: Path) -> None:
 #: The baseline, in which no probe may notice anything.
 NO_WALL = "nothing"
 
+#: These stand around the egress proxy, and not around a sandbox.
+PROXY_WALLS: dict[str, Removal] = {
+    "the proxy's empty root": _proxy_step("_replace_root(files)"),
+    "the proxy's seccomp filter": _proxy_step('_call("prctl", _PR_SET_SECCOMP'),
+    "a proxy for each operation": _shared_secrets,
+}
+
 #: These can be taken away on any host, as root.
 WALLS: dict[str, Removal] = {
     NO_WALL: lambda _: None,
@@ -179,6 +218,7 @@ WALLS: dict[str, Removal] = {
     "read-only root": _without("--remount-ro /dev --remount-ro /"),
     "environment scrub": _environment_scrub,
     "nftables": _nftables,
+    **PROXY_WALLS,
 }
 
 #: These exist only in the lab.

@@ -16,6 +16,8 @@ from hw_spec.service import METRICS_ROUTE
 GROWTH_MAX = 0.10
 #: The launcher, the counter of refused calls, bwrap, and the sandbox's pid 1.
 _PROCESSES_EACH = 4
+#: Its launcher and its bwrap.
+_AROUND_THE_FORK_SERVER = 2
 #: The idle connections that a worker keeps to its supervisor. Each is a descriptor in both, and a thread in that.
 _LINES_MAX = 32
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -27,7 +29,7 @@ class Census:
     waiting: int
     #: For each kind of thing, those that exist and how many may.
     held: dict[str, tuple[list[str], int]]
-    #: For each daemon, the proxy too, and without the idle lines. Memory is what is resident and has no file.
+    #: For each daemon and the proxies' fork server, without the idle lines. Memory is resident, and has no file.
     descriptors: dict[str, int]
     threads: dict[str, int]
     memory_kib: dict[str, int]
@@ -97,6 +99,7 @@ def _on_disk(root: Path, cgroup_root: Path | None, waiting: int) -> dict[str, tu
         "folders of the pool": ([path.name for path in root.glob("pool/*")], waiting),
         "files of closed runs": ([str(path) for path in stored], 0),
         "cgroups": ([path.name for path in cgroup_root.glob("op-*")] if cgroup_root else [], waiting),
+        "cgroups of proxies": ([path.name for path in cgroup_root.glob("helper-*-proxy")] if cgroup_root else [], 0),
     }
 
 
@@ -107,18 +110,15 @@ def take(stack: DevelopmentStack, ancestor: int, cgroup_root: Path | None = None
     daemons = {name: process.pid for name, process in stack.processes.items()}
     supervisor = daemons["supervisor"]
     for pid, command in descendants(supervisor).items():
-        if (
-            command.endswith(f"{stack.root}/runtime/proxy")
-            and not command.startswith("launcher")
-            and "--unshare" not in command
-        ):
-            daemons["proxy"] = pid
+        is_wrapper = command.startswith("launcher") or "--unshare" in command
+        if command.endswith(f"{stack.root}/runtime/proxy") and not is_wrapper:
+            daemons.setdefault("proxy", pid)  # the fork server comes first, and what it forks counts as left
     others = [f"{pid} {command[:40] or 'zombie'}" for pid, command in processes.items() if pid not in daemons.values()]
     sockets = Path(f"/proc/{supervisor}/net/unix").read_text().splitlines()
     lines = sum(line.endswith(f" {stack.socket}") for line in sockets) - 1  # less the listener
     privileged = os.geteuid() == 0
     held = _on_disk(stack.root, cgroup_root, waiting) | {
-        "processes": (others, _PROCESSES_EACH * waiting + 2 * ("proxy" in daemons)),
+        "processes": (others, _PROCESSES_EACH * waiting + _AROUND_THE_FORK_SERVER * ("proxy" in daemons)),
         "idle lines": (["line"] * lines, _LINES_MAX),
         "mounts": (_mounts(supervisor, stack.root), 0),
         "links": (list(_links(supervisor)) if privileged else [], 0),
