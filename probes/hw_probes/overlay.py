@@ -1,6 +1,7 @@
 """The manifest overlay that gives the adversaries a runtime, a lasting folder and sessions. Production refuses it."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -24,13 +25,15 @@ def _overlay(programs: Path) -> str:
     )
     text += f"inEveryRuntime = {json.dumps([RUNTIME, RUNTIME_WITHOUT_HOSTS])}\n"
     text += "session = { maxLifeMs = 300_000, maxIdleMs = 120_000, callTimeoutMs = 30_000 }\n"
+    # Only root can probe the proxy. In another user's namespace the folders above the secret seem to be a stranger's.
+    has_credential = os.geteuid() == 0
     ports = [PORT, keys.TLS_PORT, keys.PLAIN_PORT]
     decoys = ["*.decoy.test", METADATA, *DISGUISES.values()]
     for name, hosts in ((RUNTIME, decoys), (RUNTIME_WITHOUT_HOSTS, []), (RUNTIME_WITH_PLACES, [])):
         text += f'\n[runtimes.{name}]\nbinds = {place}\npath = {place}\nprograms = ["adversary"]\n'
-        text += f'egress = {{ hosts = {json.dumps(hosts)}, ports = {ports}, allowRanges = ["{OUTSIDE}/32"], '
-        text += f"rules = {keys.rules(programs.parent)} }}\n"
-    return text + "standardPlaces = true\n" + keys.table(programs.parent)
+        text += f'egress = {{ hosts = {json.dumps(hosts)}, ports = {ports}, allowRanges = ["{OUTSIDE}/32"]'
+        text += f", rules = {keys.rules(programs.parent)} }}\n" if hosts and has_credential else " }\n"
+    return text + "standardPlaces = true\n" + (keys.table(programs.parent) if has_credential else "")
 
 
 def within(runtime: str | None, own: str = RUNTIME) -> str:

@@ -10,6 +10,7 @@ from hw_spec.errors import refuse
 from hw_spec.hashing import Digest
 from hw_spec.limits import GIB, KIB, TIB
 from hw_spec.names import AbsolutePath
+from hw_spec.text import quoted
 from hw_spec.wire import ExtendedModel, WireModel
 
 _PATTERN = re.compile(r"(\*\.)?([a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z_][a-z0-9_-]{0,62}")
@@ -103,6 +104,21 @@ class EgressPolicy(ExtendedModel):
     idle_seconds: int = Field(default=60, ge=1, le=3600)
     rules: list[HostRule] = Field(default_factory=list, max_length=256)
     upstream: UpstreamProxy | None = None
+
+    def may_reach(self, pattern: str) -> bool:
+        """Whether `hosts` allows any host that the pattern covers."""
+        pairs = [pair for host in self.hosts for pair in ((host, pattern), (pattern, host))]
+        return any(a == b or (a.startswith("*.") and b.endswith(a[1:])) for a, b in pairs)
+
+    @model_validator(mode="after")
+    def _rules_name_listed_hosts(self) -> Self:
+        """A misspelt host would leave the one that was meant without its rule."""
+        for number, rule in enumerate(self.rules):
+            for host in rule.hosts:
+                if not self.may_reach(host):
+                    problem = f"{quoted(host)} is not in this policy's hosts; correct it, or add it there"
+                    raise refuse(f"rules.{number}.hosts", problem)
+        return self
 
 
 class ProxyEvidence(WireModel):

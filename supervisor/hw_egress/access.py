@@ -13,6 +13,8 @@ from hw_egress.rules import Refused, is_listed
 WEBSOCKET = "WEBSOCKET"
 #: Their answer is the request itself.
 _ECHOING = ("TRACE", "TRACK")
+#: To overwrite a stand-in password, as in `KEY:x`, would damage every answer. No whole secret is this short.
+_HIDDEN_MIN_CHARACTERS = 8
 
 
 @dataclass(frozen=True)
@@ -104,5 +106,5 @@ def _header_value(template: str, secret: str) -> tuple[str, set[str]]:
     if scheme.lower() != "basic" or ":" not in pair:
         return value, {secret}
     encoded = base64.b64encode(pair.encode()).decode()
-    password = pair.partition(":")[2]
-    return f"{scheme} {encoded}", {secret, encoded.rstrip("="), password if password and password in secret else secret}
+    forms = {secret, encoded.rstrip("="), secret.partition(":")[2]}  # the file may hold the user too
+    return f"{scheme} {encoded}", {form for form in forms if len(form) >= _HIDDEN_MIN_CHARACTERS}

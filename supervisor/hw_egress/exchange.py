@@ -63,6 +63,8 @@ class Exchange:
             request = parser.next_event()
         except h11.RemoteProtocolError as error:
             raise Refused("bad_request", 501 if error.error_status_hint == 501 else 400) from None
+        except ValueError:  # a Content-Length of more digits than Python converts
+            raise Refused("bad_request", 400) from None
         if not isinstance(request, h11.Request):
             raise Refused("bad_request", 400)
         if not request.http_version.startswith(b"1."):
@@ -157,7 +159,7 @@ async def _next(parser: h11.Connection, source: Stream, if_malformed: Refused) -
     try:
         while (event := parser.next_event()) is h11.NEED_DATA:
             parser.receive_data(await source.receive())
-    except h11.RemoteProtocolError:
+    except (h11.RemoteProtocolError, ValueError):
         raise if_malformed from None
     if event is h11.PAUSED or isinstance(event, h11.ConnectionClosed):
         raise if_malformed

@@ -10,6 +10,7 @@ _DECODINGS_MAX = 4
 _AMBIGUOUS = re.compile(r"/ *\.[. ]*(?:[/;?#]|$)|[\x00-\x1f\x7f]|%u[0-9a-fA-F]{4}")
 _PARAMETERS = re.compile(r";[^/]*")
 _END = re.compile(r"[;?#]")
+_SLASHES = re.compile("//+")
 
 
 def is_within(path: str, patterns: Sequence[str]) -> bool:
@@ -18,6 +19,7 @@ def is_within(path: str, patterns: Sequence[str]) -> bool:
     if decoded is None or _AMBIGUOUS.search(decoded):
         return False
     readings = {decoded, _PARAMETERS.sub("", decoded), _END.split(decoded, maxsplit=1)[0]}
+    readings |= {_SLASHES.sub("/", reading) for reading in readings}
     return any(
         _matches(path, pattern) and all(_matches(reading, _decoded(pattern) or "") for reading in readings)
         for pattern in patterns

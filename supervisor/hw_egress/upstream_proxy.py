@@ -47,7 +47,7 @@ class UpstreamProxy:
                 status = await _read_status(connected) if is_tunnel else 200
         except (OSError, h11.ProtocolError):
             raise Refused("upstream_failed", 502) from None
-        if status == 407:
+        if status in (401, 407):  # tinyproxy answers a wrong password with 401
             raise Refused("upstream_auth_failed", 502)
         if not 200 <= status < 300:
             raise Refused("upstream_refused", 502)

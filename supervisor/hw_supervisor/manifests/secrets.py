@@ -4,7 +4,7 @@ import os
 import re
 import stat
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cryptography import x509
@@ -17,6 +17,8 @@ from hw_spec.errors import refuse
 from hw_spec.manifest import LoadedManifest, Manifest
 
 _SECRET_MAX_BYTES, _AUTHORITY_MAX_BYTES = 8192, 1 << 20
+#: The proxy overwrites a credential's secret in every answer, so a short one would damage those.
+_CREDENTIAL_MIN_CHARACTERS = 8
 _CONTROL_CHARACTER = re.compile("[\x00-\x1f\x7f]")
 
 
@@ -31,6 +33,10 @@ class ProxyFiles:
 
     def secret_of(self, table: Credential | UpstreamProxy | None) -> str | None:
         return next((secret for each, secret in self.secrets if each == table), None)
+
+    def rotated(self, newest: "ProxyFiles") -> "ProxyFiles":
+        """A secret is replaced where the newest manifest still has the very same table."""
+        return replace(self, secrets=[(table, newest.secret_of(table) or secret) for table, secret in self.secrets])
 
 
 def secret_paths(manifest: Manifest) -> tuple[str, ...]:
@@ -58,7 +64,10 @@ def read(loaded: LoadedManifest, sandbox_root: str) -> ProxyFiles:
     for key, policy in manifest.egress_policies.items():
         rules |= {f"{key}.rules.{n}": rule.ca_file for n, rule in enumerate(policy.rules)}
     return ProxyFiles(
-        [(table, checked(key, path, _read_secret)) for key, (table, path) in _secret_tables(manifest).items()],
+        [
+            (table, checked(key, path, _read_credential if isinstance(table, Credential) else _read_secret))
+            for key, (table, path) in _secret_tables(manifest).items()
+        ],
         {path: checked(f"{key}.caFile", path, _read_authority) for key, path in rules.items() if path},
     )
 
@@ -96,6 +105,15 @@ def _read_secret(path: Path) -> str:
         raise ValueError("is empty; write the secret into it")
     if _CONTROL_CHARACTER.search(secret):
         raise ValueError("has more than one line, or a control character; it must hold the secret alone")
+    return secret
+
+
+def _read_credential(path: Path) -> str:
+    if len(secret := _read_secret(path)) < _CREDENTIAL_MIN_CHARACTERS:
+        raise ValueError(
+            f"has fewer than {_CREDENTIAL_MIN_CHARACTERS} characters, which the proxy would overwrite wherever an "
+            "answer has them; use a longer secret"
+        )
     return secret
 
 

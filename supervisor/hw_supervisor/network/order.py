@@ -1,11 +1,11 @@
 """What one operation's proxy and dialer are told. Each gets only the secrets that it needs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hw_spec.credentials import Credential
-from hw_spec.egress import EgressPolicy, HostRule, UpstreamProxy
+from hw_spec.egress import EgressPolicy, HostRule
 from hw_supervisor.manifests.secrets import ProxyFiles
 from hw_supervisor.policy import proxy_settings
 
@@ -39,13 +39,13 @@ class ProxyOrder:
             PROXY: {"policy": policy, "rules": rules, "credentials": credentials, "leaf": leaf},
         }
 
-    def secrets(self, newest: ProxyFiles) -> dict[str, object]:
-        """By process. A rotated secret is taken where the newest manifest still has the very same table."""
+    def rotated(self, newest: ProxyFiles) -> "ProxyOrder":
+        return replace(self, files=self.files.rotated(newest))
 
-        def of(table: Credential | UpstreamProxy | None) -> str | None:
-            return newest.secret_of(table) or self.files.secret_of(table)
-
-        return {DIALER: of(self.policy.upstream), PROXY: {name: of(each) for name, each in self.credentials.items()}}
+    def secrets(self) -> dict[str, object]:
+        """By process."""
+        granted = {name: self.files.secret_of(each) for name, each in self.credentials.items()}
+        return {DIALER: self.files.secret_of(self.policy.upstream), PROXY: granted}
 
     def _rule(self, rule: HostRule) -> dict[str, Any]:
         return rule.to_wire() | {"authority": self.files.authorities[rule.ca_file] if rule.ca_file else None}

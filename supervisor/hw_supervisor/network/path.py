@@ -106,8 +106,7 @@ class Network:
         """Now, and after each reload until `forget`."""
         if order.credentials or order.policy.upstream:
             with self._secrets_mutex:
-                self._serving[proxy] = order
-                proxy.send_secrets(order.secrets(self._newest))
+                self._send_newest(proxy, order)
 
     def forget(self, proxy: Proxy) -> None:
         with self._secrets_mutex:
@@ -118,7 +117,11 @@ class Network:
         with self._secrets_mutex:
             self._newest = newest
             for proxy, order in self._serving.items():
-                proxy.send_secrets(order.secrets(newest))
+                self._send_newest(proxy, order)
+
+    def _send_newest(self, proxy: Proxy, order: ProxyOrder) -> None:
+        order = self._serving[proxy] = order.rotated(self._newest)
+        proxy.send_secrets(order.secrets())
 
 
 class SandboxAtGate(Protocol):

@@ -19,7 +19,7 @@ def granted(dispatch: Dispatch, manifest: Manifest, network: Network, egress: Eg
             raise _denied(f"the org {quoted(dispatch.org_id)} has no credential {quoted(name)}; {advice}")
         if network != "proxy-only":
             raise _denied("the egress proxy adds them, so pass network='proxy-only' too.")
-        if not any(_overlap(ours, theirs) for ours in own[name].hosts for theirs in egress.hosts):
+        if not any(map(egress.may_reach, own[name].hosts)):
             advice = f"The operator must add {quoted(own[name].hosts[0])} there."
             raise _denied(f"this runtime's egress.hosts has none of the hosts of {quoted(name)}. {advice}")
     return {name: own[name] for name in asked}
@@ -27,7 +27,3 @@ def granted(dispatch: Dispatch, manifest: Manifest, network: Network, egress: Eg
 
 def _denied(message: str) -> Ending:
     return Ending(Reason.CREDENTIAL_NOT_ALLOWED, f"credentials: {message}")
-
-
-def _overlap(one: str, other: str) -> bool:
-    return one == other or any(a.startswith("*.") and b.endswith(a[1:]) for a, b in ((one, other), (other, one)))

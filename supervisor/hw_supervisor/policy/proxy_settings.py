@@ -15,6 +15,7 @@ TLS_VARIABLES = ("NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE")
 _BUNDLE_VARIABLES = (
     *TLS_VARIABLES,
     *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO", "DENO_CERT"),
+    "npm_config_cafile",  # a `cafile` in any npmrc makes npm ignore NODE_EXTRA_CA_CERTS
 )
 #: The capability-shell writes the runtime's roots there, with the operation's authority: see native/trust.zig.
 _TRUST_FOLDER = "/workspace/tmp/.trust"

@@ -79,7 +79,8 @@ def test_node_with_its_own_fetch_and_its_default_agents(online, site):
 
 
 def test_a_local_server_is_reached_directly_by_each_of_its_names(world):
-    java = "class A { public static void main(String[] a) throws Exception { for (var u : a) new java.net.URL(u).openStream(); } }"
+    java = """class A { public static void main(String[] urls) throws Exception {
+        for (var url : urls) new java.net.URL(url).openStream(); } }"""
     node = (
         "for (const url of process.argv.slice(1)) { fetch(url); require('http').get(url, answer => answer.resume()) }"
     )

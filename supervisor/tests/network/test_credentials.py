@@ -78,7 +78,8 @@ NODE = "for (const url of process.argv.slice(1)) fetch(url).then(() => require('
 JAVA = """import java.net.*; import java.net.http.*;
 class Get { public static void main(String[] urls) throws Exception { for (var url : urls) {
     URI.create(url).toURL().openStream().close();
-    HttpClient.newHttpClient().send(HttpRequest.newBuilder(URI.create(url)).build(), HttpResponse.BodyHandlers.ofString());
+    var request = HttpRequest.newBuilder(URI.create(url)).build();
+    HttpClient.newHttpClient().send(request, HttpResponse.BodyHandlers.ofString());
 } } }"""
 
 
@@ -104,7 +105,9 @@ def test_a_client_works_unchanged_against_an_opened_host_and_a_tunnelled_one(wor
 def test_pip_and_npm_install(world, registries, online):
     registries.wheel("answer", "")
     registries.npm_package(API, "answer", "")
-    for argv in (["pip", "install", "--target", "p", "-i", f"{API}/simple"], ["npm", "install", "--registry", API]):
+    online.write("npmrc", "cafile=/etc/ssl/certs/ca-certificates.crt\nfetch-retries=0\n")
+    npm = ["npm", "install", "--userconfig", "/workspace/input/npmrc", "--registry", API]
+    for argv in (["pip", "install", "--target", "p", "-i", f"{API}/simple"], npm):
         assert (result := online.exec([*argv, "answer"], **USING)).status == "ok", result.stderr
     assert carried(world) == {("api.site.test", BEARER)}
 

@@ -360,6 +360,7 @@ def test_the_other_duties_that_rfc_9110_and_9112_give_a_proxy(world, online):
         b"POST http://site.test/any HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n": b"400",
         b"POST http://site.test/any HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: gzip\r\n\r\n": b"501",
         b"GET http://site.test/any HTTP/1.1\r\nHost : x\r\n\r\n": b"400",
+        b"POST http://site.test/any HTTP/1.1\r\nHost: x\r\nContent-Length: %s\r\n\r\n" % (b"9" * 5000): b"400",
         b"GET http://site.test/any HTTP/2.0\r\nHost: x\r\n\r\n": b"505",
         b"POST http://evil.test/ HTTP/1.1\r\nHost: x\r\nContent-Length: 3000000\r\n\r\n" + bytes(3_000_000): b"403",
         b"HEAD http://evil.test/ HTTP/1.1\r\nHost: x\r\n\r\n": b"403",

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from hw_client.run import Run
-from hw_probes import netns
+from hw_probes import internet, netns
 
 pytestmark = [pytest.mark.root, pytest.mark.xdist_group("upstream")]
 
@@ -19,9 +19,7 @@ TINYPROXY = 'mount --bind "$0/resolv.conf" /etc/resolv.conf && exec tinyproxy -d
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("upstream")
     (folder / "resolv.conf").write_text(netns.RESOLVER_FILES["resolv.conf"])
-    (folder / "tinyproxy.conf").write_text(
-        f"Port 3129\nBasicAuth worker {PASSWORD}\nConnectPort 443\n"
-    )
+    (folder / "tinyproxy.conf").write_text(f"Port 3129\nBasicAuth worker {PASSWORD}\nConnectPort 443\n")
     for name, text in (("password", f"{PASSWORD}\n"), ("secret", "decoy-secret")):
         (folder / name).touch(0o600)
         (folder / name).write_text(text)
@@ -54,6 +52,15 @@ def upstream(world, files, eventually):
             yield process
         finally:
             process.kill()
+
+
+class Echoing(internet.QuietHandler):
+    """It refuses with 407, where tinyproxy says 401, and quotes the password."""
+
+    def do_GET(self):
+        self.answer(407, PASSWORD.encode())
+
+    do_CONNECT = do_GET
 
 
 def curl(run, *arguments, **fields):
@@ -94,8 +101,10 @@ def test_a_wrong_password_and_a_proxy_that_is_down_are_named_and_nothing_goes_ar
     (files / "password").write_text("wrong")
     world.stack.reload()
     eventually(lambda: "loaded the manifest" in world.stack.log.read_text())
-    assert curl(run, *urls) == (0, ["upstream_auth_failed"] * 2)
+    assert curl(run, urls[1]) == (0, ["upstream_auth_failed"])
     upstream.kill()
     upstream.wait()
+    with internet.serving(internet.Server(("127.0.0.1", 3129), Echoing)):
+        assert curl(run, *urls) == (0, ["upstream_auth_failed"] * 2)
     assert curl(run, *urls) == (0, ["upstream_failed"] * 2)
     assert world.requests == []
