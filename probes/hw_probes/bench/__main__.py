@@ -2,7 +2,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from hw_probes.bench import costs, folders, images, launch, neighbours, network, plot, scale, sessions
+from hw_probes.bench import costs, credentials, folders, images, launch, neighbours, network, plot, scale, sessions
 from hw_probes.bench.timing import report
 from hw_probes.bench.verify import verify_microseconds
 
@@ -23,7 +23,8 @@ PARTS: dict[str, Callable[[], object]] = {
     "floods": neighbours.floods,
     "large-runs": lambda: neighbours.large_runs(options.files),
     "verify": lambda: report("verifying a result", f"{verify_microseconds() / 1000:.2f} ms", "under 0.5"),
-    "network": network.network,  # last: the process never leaves its namespace
+    "network": network.network,  # these two last: the process never leaves its namespace
+    "credentials": credentials.opened,
 }
 
 parser = argparse.ArgumentParser("bench", description="Measures the figures in docs/performance.md.")

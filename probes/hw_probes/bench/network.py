@@ -27,6 +27,13 @@ def _command(name: str) -> str:
     return str(Path(sys.executable).with_name(name))
 
 
+def allowing(host: str) -> str:
+    """The development manifest, in which this host can be reached at the decoy's address."""
+    shipped = subprocess.check_output([_command("hw-supervisor"), "manifest", "--mode", "development"], text=True)
+    listed = shipped.replace("hosts = []", f'hosts = ["{host}"]')
+    return listed.replace("allowRanges = []", f'allowRanges = ["{netns.OUTSIDE}/32"]')
+
+
 class _Site(internet.QuietHandler):
     def do_GET(self) -> None:
         if self.path == "/large":
@@ -46,10 +53,8 @@ def network() -> None:
         print("The proxy's figures need root.")
         return
     site = f"http://{netns.OUTSIDE}"
-    shipped = subprocess.check_output([_command("hw-supervisor"), "manifest", "--mode", "development"], text=True)
-    allowing = shipped.replace("hosts = []", f'hosts = ["{netns.OUTSIDE}"]')
     with tempfile.NamedTemporaryFile("w") as manifest, internet.serving(internet.Server((netns.OUTSIDE, 80), _Site)):
-        manifest.write(allowing.replace("allowRanges = []", f'allowRanges = ["{netns.OUTSIDE}/32"]'))
+        manifest.write(allowing(netns.OUTSIDE))
         manifest.flush()
         with netns.IsolatedStack(settings={"manifest": manifest.name}) as stack:
             _proxy_figures(Run(stack.connect(), "bench"), site)
