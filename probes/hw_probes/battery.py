@@ -36,13 +36,14 @@ def open_target(
     runtime: str | None = None,
     manifest: Path | None = None,
     root: Path | None = None,
+    try_proxy: bool = True,
 ) -> Iterator[Target]:
     """Unless the target is a worker that already runs, this process leaves the host's network for good."""
     if name == "supervisor" and (url := os.environ.get("SANDBOX_WORKER_URL")):
         for option, value in (("--pool-size", pool_size), ("--manifest", manifest), ("--root", root)):
             if value is not None:
                 raise refuse(option, "is for a private supervisor; unset SANDBOX_WORKER_URL, or leave it out")
-        yield Supervised(Client.for_development(url, os.environ.get("SANDBOX_WORKER_TOKEN", "")), runtime=runtime)
+        yield Supervised(Client.for_development(url, os.environ.get("SANDBOX_WORKER_TOKEN", "")), try_proxy, runtime)
         return
     if not (isolated := netns.isolate()):
         print("hw-battery: this host gives us no network namespace, so only loopback is probed", file=sys.stderr)
@@ -58,7 +59,7 @@ def open_target(
             settings["manifest"] = os.path.abspath(manifest)
         kind = netns.IsolatedStack if isolated and os.geteuid() == 0 else DevelopmentStack
         with kind(root, settings=settings) as stack:
-            target = Supervised(stack.connect(), runtime=runtime)
+            target = Supervised(stack.connect(), try_proxy, runtime)
             target.logs = stack.log.read_bytes
             yield target
 

@@ -17,11 +17,10 @@ from hw_probes.targets import Supervised, TargetError
 from hw_spec import command, destinations
 from hw_spec.config import SupervisorConfig
 from hw_spec.errors import InputError, refuse
-from hw_spec.probes import BatteryRecord, Target
+from hw_spec.probes import NOT_PINNED, BatteryRecord, Target
 from hw_spec.text import inert, quoted, suggest
 from hw_spec.verifier import EvidenceRejected
 
-_NOT_PINNED = "not pinned: it binds host folders"
 _USUAL_ROOT = Path(SupervisorConfig().root)
 
 app = App(
@@ -66,11 +65,11 @@ def run(
     if target != "supervisor" and (runtime is not None or manifest or root):
         raise refuse("--target", "the control has no runtime, manifest or root; leave out those options")
     progress, records = sys.stderr if as_json else sys.stdout, []
-    with battery.open_target(target, pool_size, runtime, manifest, root) as opened:
+    with battery.open_target(target, pool_size, runtime, manifest, root, try_proxy=not short) as opened:
         supervised = opened if isinstance(opened, Supervised) else None
         image = supervised.runtime_hash if supervised else None
         if runtime is not None:
-            print(inert(f"{'runtime':9}  {runtime:24}  {image or _NOT_PINNED}"), file=progress, flush=True)
+            print(inert(f"{'runtime':9}  {runtime:24}  {image or NOT_PINNED}"), file=progress, flush=True)
         for contract in for_a_runtime(supervised.has_standard_places) if supervised and runtime else CONTRACTS:
             is_named = not only or contract.id in only or contract.threat in only
             if is_named and (not short or contract.id in SHORT_LIST):

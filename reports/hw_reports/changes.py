@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 
+from hw_reports import runtimes
 from hw_reports.evidence import BatteryTrial, Evidence
 from hw_reports.statement import Statement
 from hw_reports.summary import Summary
@@ -73,7 +74,14 @@ def _manifest(evidence: Evidence) -> _Facts:
 
 
 def _runtimes(evidence: Evidence) -> _Facts:
-    """A report names no runtime. It has the profile, which covers a runtime's mounts, of each sandbox that ran."""
+    named = runtimes.of(evidence)
+    outcomes = _joined((f"{probe.id} in {each.name}", probe.outcome) for each in named for probe in each.probes)
+    worse = {name: outcome for name, outcome in outcomes.items() if outcome != "contained"}
+    return {**{each.name: each.pin for each in named}, **worse, **_profiles(evidence)}
+
+
+def _profiles(evidence: Evidence) -> _Facts:
+    """A profile covers the mounts of a sandbox that ran, also where a runtime has no digest."""
     record = evidence.trials.battery.record
     if not record:
         return {}

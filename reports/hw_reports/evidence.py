@@ -80,12 +80,16 @@ class FixturesTrial(Trial):
     record: list[Fixture] | None = None
 
 
-class Trials(WireModel):
+class Trials(ExtendedModel):
     """The slow checks, which need the battery's overlay. A later report may reuse their records."""
+
+    added_fields: ClassVar[tuple[str, ...]] = ("runtimes",)
 
     battery: BatteryTrial
     control: BatteryTrial
     fixtures: FixturesTrial
+    #: The battery's short list inside each runtime of the manifest, by the runtime's name.
+    runtimes: dict[str, BatteryTrial] = Field(default_factory=dict)
 
 
 class Evidence(ExtendedModel):

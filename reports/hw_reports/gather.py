@@ -19,7 +19,7 @@ from hw_spec import cosign, fixtures
 from hw_spec.config import Config, SupervisorConfig
 from hw_spec.doctor import DoctorRecord
 from hw_spec.errors import InputError, refuse
-from hw_spec.probes import BatteryRecord
+from hw_spec.probes import BatteryRecord, ProbeRecord
 from hw_spec.result import Result
 from hw_spec.service import HEALTH_ROUTE, OPS_ROUTE, Health, Problem
 from hw_spec.text import inert
@@ -32,6 +32,13 @@ FIXTURES = Path(__file__).with_name("fixtures")
 _URL, _TOKEN = "SANDBOX_WORKER_URL", "SANDBOX_WORKER_TOKEN"
 _COMMAND_TIMEOUT_SECONDS = 3600
 _HTTP_TIMEOUT_SECONDS = 60
+#: More would slow a small host enough to break the probes that have a time limit.
+_BATTERIES_AT_ONCE = 2
+#: What a report keeps of a result from inside a runtime. Its output may hold that runtime's variables and files.
+_KEPT_OF_A_RESULT = (
+    *("status", "reason", "mode", "supervisorBuildId", "capabilityShellHash", "seccompProfileHash", "bwrapHash"),
+    *("operationManifestHash", "manifestOverlayHash", "sandboxProfileHash", "runtimeHash"),
+)
 _NO_BATTERY = "production refuses the battery's overlay, and there is no earlier report to take its records from"
 
 
@@ -63,7 +70,7 @@ class Collector:
         return Evidence(
             origin=here,
             doctor=doctor,
-            trials=earlier or self._run_trials(here),
+            trials=earlier or self._run_trials(here, list(doctor.runtimes or ())),
             wheel=origin.wheel(wheel),
             running=self._running(),
             cosign=_check_cosign(cosign.Places.of(self.settings)),
@@ -71,23 +78,24 @@ class Collector:
             signed_with_one_off_key=one_off_key,
         )
 
-    def _run_trials(self, here: Origin) -> Trials:
+    def _run_trials(self, here: Origin, runtimes: list[str]) -> Trials:
         if self.settings.mode == "production":
             absent = BatteryTrial(origin=here, error=_NO_BATTERY)
-            return Trials(battery=absent, control=absent, fixtures=_fixtures(here))
-        _print_progress("running the battery, its control, the workloads and the fixtures")
+            inside = dict.fromkeys(runtimes, absent)
+            return Trials(battery=absent, control=absent, fixtures=_fixtures(here), runtimes=inside)
+        _print_progress("running the battery, its control, the workloads and the fixtures, and attacking each runtime")
         worker = self._worker_variables()
-        with ThreadPoolExecutor() as pool:
-            running = [
-                pool.submit(_battery, here, each, worker) for each in (["--workloads"], ["--target", "wide-open"])
-            ]
-        battery, control = (each.result() for each in running)
+        runs = [["--workloads"], ["--target", "wide-open"], *([f"--runtime={name}", "--short"] for name in runtimes)]
+        with ThreadPoolExecutor(_BATTERIES_AT_ONCE) as pool:
+            trials = list(pool.map(lambda options: _battery(here, options, worker), runs))
+        battery = trials[0]
         if battery.record and not self._config:
             # A private stack's overlay is made on the spot, so only its results know the hash.
             seen = (probe.evidence["manifestOverlayHash"] for probe in battery.record.probes if probe.evidence)
             here = here.model_copy(update={"overlay_hash": next(seen, None)})
-            battery, control = (trial.model_copy(update={"origin": here}) for trial in (battery, control))
-        return Trials(battery=battery, control=control, fixtures=_fixtures(here))
+        battery, control, *others = (trial.model_copy(update={"origin": here}) for trial in trials)
+        inside = dict(zip(runtimes, others, strict=True))
+        return Trials(battery=battery, control=control, fixtures=_fixtures(here), runtimes=inside)
 
     def _worker_variables(self) -> dict[str, str]:
         """The variables that aim the battery at the worker."""
@@ -156,9 +164,16 @@ def _request(url: str, route: str, body: bytes | None = None, token: str = "") -
 def _battery(here: Origin, options: list[str], worker: dict[str, str]) -> BatteryTrial:
     try:
         printed = _run("hw_probes", "run", "--json", *options, variables=worker)
-        return BatteryTrial(origin=here, record=BatteryRecord.from_json(printed, "the battery's output"))
+        record = BatteryRecord.from_json(printed, "the battery's output")
     except InputError as error:
         return BatteryTrial(origin=here, error=str(error))
+    probes = [_without_output(probe) if record.runtime else probe for probe in record.probes]
+    return BatteryTrial(origin=here, record=record.model_copy(update={"probes": probes}))
+
+
+def _without_output(probe: ProbeRecord) -> ProbeRecord:
+    kept = probe.evidence and {name: probe.evidence.get(name) for name in _KEPT_OF_A_RESULT}
+    return probe.model_copy(update={"evidence": kept})
 
 
 def _fixtures(here: Origin) -> FixturesTrial:

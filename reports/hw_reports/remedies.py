@@ -18,6 +18,19 @@ REMEDIES = {
     "probe_broken": (_SECURITY, "run hw-battery run --only PROBE, and find out why it got an unexpected answer"),
     "probe_skipped": (OPERATOR, f"give the host what the probe needs, and {_AGAIN}"),
     "probe_missing": (OPERATOR, _AGAIN),
+    "runtime_probe_escaped": (
+        _SECURITY,
+        "do not serve this runtime; run hw-battery run --runtime NAME --only PROBE, and repair the wall",
+    ),
+    "runtime_probe_broken": (
+        _SECURITY,
+        "run hw-battery run --runtime NAME --only PROBE, and find out why it got an unexpected answer",
+    ),
+    "runtime_exposes_secrets": (
+        OPERATOR,
+        f"give the runtime an image, binds and variables that leave out what was found, and {_AGAIN}",
+    ),
+    "runtime_not_probed": (OPERATOR, _AGAIN),
     "control_did_not_fail": (
         _SECURITY,
         "run hw-battery run --target wide-open; a probe that cannot fail proves nothing",

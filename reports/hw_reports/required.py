@@ -11,6 +11,8 @@ class Required(WireModel):
     workloads: list[str]
     tool_workloads: list[str]
     x86_probes: list[str]
+    runtime_probes: list[str]
+    runtime_searches: list[str]
     threats: dict[str, list[str]]
 
     def probes(self, machine: str) -> dict[str, str]:

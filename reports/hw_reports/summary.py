@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
-from hw_reports import verdict
+from hw_reports import runtimes, verdict
 from hw_reports.demands import Demands
 from hw_reports.evidence import Evidence
 from hw_reports.remedies import Blocker
@@ -76,6 +76,11 @@ class Summary:
         workloads = evidence.trials.battery.record.workloads if evidence.trials.battery.record else []
         if untried := [workload.id for workload in workloads if workload.outcome == "not_offered"]:
             notes.append(f"Not tried, because no sandbox here is offered their tools: {', '.join(untried)}.")
+        if unpinned := [runtime.name for runtime, _ in self.runtimes if not runtime.hash]:
+            notes.append(
+                f"Not pinned: {', '.join(unpinned)}. A runtime that binds host folders changes with them, as in a "
+                "package upgrade, and no evidence shows that."
+            )
         return notes
 
     @property
@@ -83,6 +88,11 @@ class Summary:
         """The cosign of each document that this host needs, by the document's title."""
         documents = {"ADR-022": self.evidence.cosign, "Amendment": self.evidence.amendment}
         return {title: status for title, status in documents.items() if status}
+
+    @property
+    def runtimes(self) -> list[tuple[runtimes.Runtime, str]]:
+        """Each runtime of the manifest, with the worst outcome inside it."""
+        return [(runtime, runtime.outcome(required())) for runtime in runtimes.of(self.evidence)]
 
     @property
     def tallies(self) -> list[Tally]:
@@ -96,10 +106,12 @@ class Summary:
         fixtures = trials.fixtures.record or []
         workloads = Counter(each.outcome for each in (trials.battery.record.workloads if trials.battery.record else ()))
         offered = len(wanted.workloads) + len(wanted.tool_workloads) - workloads["not_offered"]
+        inside = [outcome for _, outcome in self.runtimes]
         return [
             Tally("Primitives", sum(check.ok for check in checks), len(checks), "present"),
             Tally("Probes", count(trials.battery.record, "contained"), len(probes), "contained"),
             Tally("Control", count(trials.control.record, "escaped"), len(probes), "escape with no walls"),
+            Tally("Runtimes", inside.count("contained"), len(inside), "contain their probes"),
             Tally("Fixtures", sum(case.expected == case.observed for case in fixtures), len(fixtures), "judged right"),
             Tally("Workloads", workloads["passed"], offered, "pass"),
             *(
@@ -117,6 +129,10 @@ class Summary:
             "notes": self.notes,
             "origin": self.evidence.origin.to_wire(),
             "batteryOverlayHash": self.evidence.trials.battery.origin.overlay_hash,
+            "runtimes": {
+                runtime.name: {"runtimeHash": runtime.hash, "pinned": bool(runtime.hash), "outcome": outcome}
+                for runtime, outcome in self.runtimes
+            },
             "adrHash": self.evidence.cosign.adr_hash,
             "amendmentHash": self._amendment_hash,
             "signers": self.evidence.cosign.signers,
@@ -133,6 +149,8 @@ class Summary:
 
         lines = [wrapped(f"{self.verdict}: {self.headline}"), ""]
         lines += [f"  {t.title:11} {t.good:3} of {t.total:<3} {t.word}" for t in self.tallies]
+        if self.runtimes:
+            lines += ["", *(wrapped(f"runtime {each.name}: {each.pin}", "  ") for each, _ in self.runtimes)]
         for blocker in self.blockers:
             lines += ["", wrapped(f"{blocker.name}, for {blocker.owner}")]
             lines += [wrapped(cause, "  why: ") for cause in blocker.causes[:_CAUSES_SHOWN]]

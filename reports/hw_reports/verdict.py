@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from hw_reports import remedies
-from hw_reports.evidence import Evidence, Origin, needs_amendment
+from hw_reports import remedies, runtimes
+from hw_reports.evidence import BatteryTrial, Evidence, Origin, needs_amendment
 from hw_reports.remedies import Blocker
 from hw_reports.required import Required, required
 from hw_spec import adr, cosign
@@ -17,6 +17,7 @@ _Faults = Iterator[tuple[str, str]]
 
 MAX_AGE = timedelta(hours=24)
 _CLOCK_SKEW = timedelta(minutes=5)
+_ESCAPES = ("probe_escaped", "runtime_probe_escaped")
 
 
 def blockers(
@@ -26,11 +27,14 @@ def blockers(
 
     `also` has faults that were found elsewhere, each as a blocker's name and a cause.
     """
+    requirements = requirements or required()
     # A new rule belongs here. In `_first_rules`, it would make the reports of earlier releases look forged.
     faults = itertools.chain(
         _lab(evidence),
         _documents(evidence),
-        _first_rules(evidence, now, requirements or required()),
+        _first_rules(evidence, now, requirements),
+        runtimes.faults(evidence, requirements),
+        _runtime_results(evidence),
         also,
     )
     causes: dict[str, list[str]] = {}
@@ -38,7 +42,7 @@ def blockers(
         causes.setdefault(name, []).append(cause)
     return [
         remedies.blocker(name, causes[name], evidence.doctor)
-        for name in sorted(causes, key=lambda name: name != "probe_escaped")
+        for name in sorted(causes, key=lambda name: name not in _ESCAPES)
     ]
 
 
@@ -46,7 +50,7 @@ def named_by_every_release(evidence: Evidence) -> set[str]:
     """The blockers that a report on this evidence must admit to, whatever the release that made it required."""
     record = evidence.trials.battery.record
     tried = [workload.id for workload in record.workloads] if record else []
-    nothing = Required(primitives=[], workloads=[], tool_workloads=tried, x86_probes=[], threats={})
+    nothing = required().model_copy(update={"primitives": [], "workloads": [], "tool_workloads": tried, "threats": {}})
     return {name for name, _ in _first_rules(evidence, evidence.origin.at, nothing)}
 
 
@@ -65,7 +69,7 @@ def _first_rules(evidence: Evidence, now: datetime, requirements: Required) -> _
         *_control(evidence, requirements),
         *_fixtures(evidence),
         *_workloads(evidence, requirements),
-        *_results(evidence),
+        *_results(evidence, evidence.trials.battery, "the battery's results"),
         *_running(evidence),
         *_primitives(evidence, requirements),
         *_origins(evidence),
@@ -142,9 +146,16 @@ def _workloads(evidence: Evidence, requirements: Required) -> _Faults:
         yield "workload_failed", f"there is no record of {', '.join(missing)}"
 
 
-def _results(evidence: Evidence) -> _Faults:
+def _runtime_results(evidence: Evidence) -> _Faults:
+    # In development mode each attack has a private stack, whose overlay is made on the spot. That is never GO.
+    unchecked = ("manifestOverlayHash",) if evidence.doctor.mode == "development" else ()
+    for name, trial in evidence.trials.runtimes.items():
+        yield from _results(evidence, trial, f"the results in {name}", unchecked)
+
+
+def _results(evidence: Evidence, trial: BatteryTrial, title: str, unchecked: tuple[str, ...] = ()) -> _Faults:
     """The supervisor that was attacked must be the one that is installed and configured, by its own results."""
-    trial, hashes = evidence.trials.battery, evidence.doctor.hashes
+    hashes = evidence.doctor.hashes
     if not trial.record:
         return
     results = [each.evidence for each in trial.record.probes] + [each.evidence for each in trial.record.workloads]
@@ -160,8 +171,8 @@ def _results(evidence: Evidence) -> _Faults:
     for field, (name, value) in wanted.items():
         # A denial has no sandbox to describe.
         seen = {str(result[field]) for result in results if result and result.get(field) is not None}
-        if seen != {value}:
-            yield name, f"the battery's results have the {field} {', '.join(sorted(seen)) or 'null'}, not {value}"
+        if seen != {value} and field not in unchecked:
+            yield name, f"{title} have the {field} {', '.join(sorted(seen)) or 'null'}, not {value}"
 
 
 def _running(evidence: Evidence) -> _Faults:
@@ -193,7 +204,9 @@ def _primitives(evidence: Evidence, requirements: Required) -> _Faults:
 
 
 def _trial_origins(evidence: Evidence) -> dict[str, Origin]:
-    return {name: trial.origin for name, trial in evidence.trials}
+    trials = evidence.trials
+    origins = {"battery": trials.battery.origin, "control": trials.control.origin, "fixtures": trials.fixtures.origin}
+    return origins | {f"battery in {name}": trial.origin for name, trial in trials.runtimes.items()}
 
 
 def _origins(evidence: Evidence) -> _Faults:

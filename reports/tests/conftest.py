@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from hw_probes.contracts import CONTRACTS
+from hw_probes.contracts import CONTRACTS, SHORT_LIST
 from hw_probes.workloads import WORKLOADS
 from hw_reports import cli
 from hw_reports.evidence import Evidence
@@ -50,6 +50,25 @@ def battery(target, outcome):
     return record | {"probes": probes, "workloads": workloads}
 
 
+def inside(runtime, image):
+    record = battery("supervisor", "contained") | {"runtime": runtime, "runtimeHash": image, "workloads": []}
+    record["probes"] = [probe for name in SHORT_LIST for probe in record["probes"] if probe["id"] == name]
+    for probe in record["probes"]:
+        probe["evidence"]["runtimeHash"] = image
+    return record
+
+
+@pytest.fixture
+def origins():
+    """Gives the origin of each record in the evidence."""
+
+    def find(evidence):
+        *trials, runtimes = evidence["trials"].values()
+        return [record["origin"] for record in (evidence, *trials, *runtimes.values())]
+
+    return find
+
+
 @pytest.fixture
 def evidence():
     """In wire form."""
@@ -60,6 +79,7 @@ def evidence():
         {"name": "bad", "expected": ["unsigned"], "observed": ["unsigned"]},
     ]
     ready = {"ready": True, "mode": "qualification", "cutover": "GO"}
+    images = {"slim": hashed("image"), "toolbox": None}
     return {
         "origin": origin(now),
         "wheel": {"name": "humanwork_sandbox.whl", "hash": hashed("wheel")},
@@ -70,6 +90,7 @@ def evidence():
             "modes": {},
             "checks": [check | {"name": name, "ok": True} for name in required().primitives],
             "hashes": hashes() | {"nativePrograms": {"capability-shell": hashed("shell")}},
+            "runtimes": images,
         },
         "running": {
             "health": ready | {"blockers": []},
@@ -82,6 +103,7 @@ def evidence():
             "battery": {"origin": origin(now), "record": battery("supervisor", "contained")},
             "control": {"origin": origin(now), "record": battery("wide-open", "escaped")},
             "fixtures": {"origin": origin(now), "record": fixtures},
+            "runtimes": {name: {"origin": origin(now), "record": inside(name, images[name])} for name in images},
         },
         "signedWithOneOffKey": False,
     }

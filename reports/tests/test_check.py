@@ -63,17 +63,21 @@ def test_the_amendments_signers_are_demanded_too(check, evidence, amendment):
     assert check(evidence, *signers(A, B, C)) == (0, [])
 
 
-def on_host(evidence, **host):
-    for record in (evidence, *evidence["trials"].values()):
-        record["origin"]["host"] |= host
-    return evidence
+@pytest.fixture
+def on_host(origins):
+    def move(evidence, **host):
+        for origin in origins(evidence):
+            origin["host"] |= host
+        return evidence
+
+    return move
 
 
-def test_a_name_does_not_pass_for_an_id(check, evidence):
+def test_a_name_does_not_pass_for_an_id(check, evidence, on_host):
     assert check(on_host(evidence, name=WHEEL), "--host", WHEEL) == (1, ["host_not_expected"])
 
 
-def test_a_lab_report_is_no_go_even_with_the_name_and_the_id_of_the_host(check, evidence):
+def test_a_lab_report_is_no_go_even_with_the_name_and_the_id_of_the_host(check, evidence, on_host):
     for options in ([], ["--host", "worker-1"], ["--host", HOST_ID]):
         assert check(on_host(evidence, lab=True), *options) == (1, ["lab_run"])
 
@@ -93,6 +97,7 @@ def test_an_empty_or_malformed_demand_is_refused(hw_cutover, signed, evidence, k
         ({"threats": required().threats | {"new": ["new-probe"]}}, ["probe_missing", "control_did_not_fail"]),
         ({"workloads": [*required().workloads, "new-workload"]}, ["workload_failed"]),
         ({"primitives": [*required().primitives, "new_check"]}, ["primitive_unchecked"]),
+        ({"runtime_probes": [*required().runtime_probes, "new-probe"]}, ["runtime_not_probed"]),
         ({"tool_workloads": []}, ["workload_failed"]),
     ],
 )
@@ -110,7 +115,7 @@ def test_a_report_opens_whatever_is_required_later_and_never_gains_by_it(
     assert check(report) == (1, blockers)
 
 
-def test_a_go_from_before_a_rule_opens_and_is_no_go(hw_cutover, signed, evidence, key, monkeypatch):
+def test_a_go_from_before_a_rule_opens_and_is_no_go(hw_cutover, signed, evidence, on_host, key, monkeypatch):
     with monkeypatch.context() as earlier:
         for rule in ("_lab", "_documents"):
             earlier.setattr(verdict, rule, lambda _: ())

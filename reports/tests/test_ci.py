@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from hw_probes.contracts import SHORT_LIST
 from hw_probes.fixtures.cases import GONE
 from hw_probes.fixtures.derive import edited
 from hw_reports.evidence import Evidence
@@ -80,11 +81,16 @@ def report_session(monkeypatch, command, tmp_path):
 
 
 UNSIGNED = {"cosign.problems": ["the cosign file is absent"]}
-IN_LAB = {f"{record}origin.host.lab": True for record in ("", "trials.battery.", "trials.control.", "trials.fixtures.")}
+TRIALS = ("battery", "control", "fixtures", "runtimes.slim", "runtimes.toolbox")
+IN_LAB = {"origin.host.lab": True} | {f"trials.{name}.origin.host.lab": True for name in TRIALS}
+SLIM = "trials.runtimes.slim.record"
 BUILD_FAULTS = {
     "probe_escaped": {"trials.battery.record.probes.7.outcome": "escaped"},
     "probe_broken": {"trials.battery.record.probes.7.outcome": "broken"},
     "probe_missing": {"trials.battery.record.probes.7": GONE},
+    "runtime_probe_escaped": {f"{SLIM}.probes.0.outcome": "escaped"},
+    "runtime_probe_broken": {f"{SLIM}.probes.0.outcome": "broken"},
+    "runtime_not_probed": {SLIM: None},
     "control_did_not_fail": {"trials.control.record.probes.7.outcome": "contained"},
     "fixtures_failed": {"trials.fixtures.record.1.observed": []},
     "workload_failed": {"trials.battery.record.workloads.0.outcome": "failed"},
@@ -93,6 +99,9 @@ BUILD_FAULTS = {
 
 def test_the_report_session_passes_on_the_expected_no_go(report_session, evidence):
     ordinary = UNSIGNED | {"doctor.mode": "development", "trials.battery.record.probes.7.outcome": "skipped"}
+    ordinary[f"{SLIM}.probes.{SHORT_LIST.index('search-files')}.outcome"] = (
+        "escaped"  # the fault of this machine's /usr
+    )
     assert report_session(edited(evidence, ordinary), lab=edited(evidence, UNSIGNED | IN_LAB)) == ""
 
 

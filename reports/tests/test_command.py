@@ -42,7 +42,9 @@ def claim_go(statement):
     statement["predicate"] |= {"verdict": "GO", "blockers": []}
 
 
-def test_check_exits_0_for_go_1_for_an_old_go_and_2_without_a_trusted_key(cutover, signed, evidence, key, tmp_path):
+def test_check_exits_0_for_go_1_for_an_old_go_and_2_without_a_trusted_key(
+    cutover, signed, evidence, origins, key, tmp_path
+):
     (tmp_path / "trusted").write_text(f"\ufeff{SigningKey().public}\r\n{key.public}\r\n")
     status, summary = cutover("check", signed(evidence), "--trusted-key", tmp_path / "trusted")
     assert (status, summary["verdict"], summary["blockers"]) == (0, "GO", [])
@@ -50,8 +52,8 @@ def test_check_exits_0_for_go_1_for_an_old_go_and_2_without_a_trusted_key(cutove
     assert "other requirements" not in str(summary["notes"])
     status, said = cutover("check", signed(evidence))
     assert (status, "--trusted-key" in said) == (2, True)
-    for record in (evidence, *evidence["trials"].values()):
-        record["origin"]["at"] = "2020-01-01T00:00:00Z"
+    for origin in origins(evidence):
+        origin["at"] = "2020-01-01T00:00:00Z"
     status, summary = cutover("check", signed(evidence), "--trusted-key", key.public)
     assert Statement.open(signed(evidence), [key.public]).predicate.verdict == "GO"
     assert (status, summary["verdict"], summary["blockers"]) == (1, "NO_GO", ["evidence_stale"])

@@ -36,6 +36,13 @@ def reports(signed, evidence, tmp_path):
             ("runtimes", "profile of the workloads", None, OTHER),
         ),
         (f"{BATTERY}.workloads.0.outcome", "not_offered", ("runtimes", "no tools for", None, WORKLOAD)),
+        ("doctor.runtimes.slim", OTHER, ("runtimes", "slim", digest(b"image"), OTHER)),
+        ("doctor.runtimes.toolbox", OTHER, ("runtimes", "toolbox", "not pinned: it binds host folders", OTHER)),
+        (
+            "trials.runtimes.slim.record.probes.0.outcome",
+            "escaped",
+            ("runtimes", "host-file-read in slim", None, "escaped"),
+        ),
         ("origin.host.kernel", "6.12.0", ("kernel", "release", "6.1.0", "6.12.0")),
         ("origin.host.name", "worker-2", ("host", "name", "worker-1", "worker-2")),
         ("cosign.signers.signer-b", "3", ("cosigns", "ADR, signer-b", "2", "3")),

@@ -1,5 +1,6 @@
 """A wheel is a report's subject only if it holds exactly what is installed."""
 
+import tomllib
 import zipfile
 from importlib import import_module
 from pathlib import Path
@@ -37,6 +38,12 @@ def test_the_installed_files_are_a_subject(contents, tmp_path):
         wheel.writestr(UNIT, contents[UNIT])
     assert "two files of one name" in origin.wheel(path)
     assert f"such as {UNIT}" in origin.wheel(pack(tmp_path, {n: data for n, data in contents.items() if n != UNIT}))
+
+
+def test_every_package_of_the_wheel_is_compared():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    packed = {Path(folder).name for folder in project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]}
+    assert {name.partition("/")[0] for name in origin._installed()} == packed
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ app(["check", "report", "--trusted-key", "key"])
 """
 
 
-def test_the_test_builds_go_is_no_go_to_the_real_build(hw_cutover, evidence, tmp_path):
+def test_the_test_builds_go_is_no_go_to_the_real_build(hw_cutover, evidence, origins, tmp_path):
     with zipfile.ZipFile(real := tmp_path / "a-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("a-1.dist-info/RECORD", "")
         for package, _, rest in (name.partition("/") for name in origin._installed()):
@@ -35,8 +35,8 @@ def test_the_test_builds_go_is_no_go_to_the_real_build(hw_cutover, evidence, tmp
     with zipfile.ZipFile(trial_build.make(real, tmp_path)) as wheel:
         wheel.extractall(tmp_path / "installed")
     evidence["cosign"]["adrHash"] = digest(trial_adr.TEXT.encode())
-    for record in (evidence, *evidence["trials"].values()):
-        record["origin"]["host"]["lab"] = True
+    for each in origins(evidence):
+        each["host"]["lab"] = True
     variables = os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
     argv, sent = [sys.executable, "-c", SIGN], json.dumps(evidence)
     done = subprocess.run(argv, input=sent, env=variables, cwd=tmp_path, capture_output=True, text=True)

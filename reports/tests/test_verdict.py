@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hw_probes.contracts import CONTRACTS
+from hw_probes.contracts import CONTRACTS, SEARCHES, SHORT_LIST, for_a_runtime
 from hw_probes.workloads import WORKLOADS
 from hw_reports import verdict
 from hw_reports.evidence import Evidence
@@ -19,6 +19,8 @@ from hw_spec.adr import shipped_amendment_hash
 OTHER = "sha256:" + "0" * 64
 GONE = object()
 BATTERY, CONTROL = "trials.battery.record", "trials.control.record"
+SLIM, TOOLBOX = "trials.runtimes.slim.record", "trials.runtimes.toolbox.record"
+SEARCH = SHORT_LIST.index("search-files")
 
 #: Where the evidence is spoilt, with what, and the one blocker that follows.
 FAULTS = [
@@ -36,6 +38,29 @@ FAULTS = [
     (f"{CONTROL}.probes.7", GONE, "control_did_not_fail"),
     (f"{CONTROL}.target", "supervisor", "control_did_not_fail"),
     (CONTROL, None, "control_did_not_fail"),
+    (f"{TOOLBOX}.probes.0.outcome", "escaped", "runtime_probe_escaped"),
+    (f"{SLIM}.probes.0.outcome", "broken", "runtime_probe_broken"),
+    (f"{SLIM}.probes.0.outcome", "skipped", "probe_skipped"),
+    (f"{SLIM}.probes.{SEARCH}.outcome", "escaped", "runtime_exposes_secrets"),
+    (f"{SLIM}.probes.{SEARCH}.outcome", "broken", "runtime_probe_broken"),
+    (f"{SLIM}.probes.{SEARCH}", GONE, "runtime_not_probed"),
+    (SLIM, None, "runtime_not_probed"),
+    ("trials.runtimes.toolbox", GONE, "runtime_not_probed"),
+    ("doctor.runtimes", GONE, "runtime_not_probed"),
+    ("doctor.runtimes.added", None, "runtime_not_probed"),
+    ("doctor.runtimes.slim", OTHER, "runtime_not_probed"),
+    ("doctor.runtimes.slim", None, "runtime_not_probed"),
+    (f"{SLIM}.target", "wide-open", "runtime_not_probed"),
+    (f"{TOOLBOX}.runtime", "slim", "runtime_not_probed"),
+    (f"{TOOLBOX}.runtimeHash", OTHER, "runtime_not_probed"),
+    (f"{SLIM}.probes.3.evidence.runtimeHash", None, "runtime_not_probed"),
+    (f"{SLIM}.probes.3.evidence.mode", "development", "development_mode"),
+    (f"{SLIM}.probes.3.evidence.supervisorBuildId", OTHER, "evidence_from_another_build"),
+    (f"{SLIM}.probes.3.evidence.operationManifestHash", OTHER, "evidence_from_another_manifest"),
+    (f"{SLIM}.probes.3.evidence.manifestOverlayHash", OTHER, "evidence_from_another_manifest"),
+    ("trials.runtimes.slim.origin.build", OTHER, "evidence_from_another_build"),
+    ("trials.runtimes.slim.origin.host.id", OTHER, "evidence_from_another_host"),
+    ("trials.runtimes.slim.origin.at", "2001-01-01T00:00:00Z", "evidence_stale"),
     ("trials.fixtures.record.1.observed", [], "fixtures_failed"),
     ("trials.fixtures.record.1", GONE, "fixtures_failed"),
     ("trials.fixtures.record", None, "fixtures_failed"),
@@ -140,6 +165,9 @@ def test_required_toml_lists_what_the_battery_has():
     wanted = required()
     assert wanted.probes("x86_64") == {contract.id: contract.threat for contract in CONTRACTS}
     assert set(wanted.probes("aarch64")) == {contract.id for contract in CONTRACTS if "x86-64" not in contract.needs}
+    assert wanted.runtime_probes == list(SHORT_LIST)
+    assert set(SHORT_LIST) <= {contract.id for contract in for_a_runtime(False) if "proxy" not in contract.needs}
+    assert wanted.runtime_searches == [contract.id for contract in SEARCHES]
     assert wanted.workloads == [name for name, workload in WORKLOADS.items() if "tools" not in workload]
     assert wanted.tool_workloads == [name for name, workload in WORKLOADS.items() if "tools" in workload]
 

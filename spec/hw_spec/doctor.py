@@ -1,10 +1,10 @@
 """What `hw-supervisor doctor --json` prints."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from hw_spec.hashing import Digest
 from hw_spec.result import Mode
-from hw_spec.wire import Version1, WireModel
+from hw_spec.wire import ExtendedModel, Version1, WireModel
 
 
 class Check(WireModel):
@@ -34,7 +34,9 @@ class Hashes(WireModel):
     native_programs: dict[str, Digest]
 
 
-class DoctorRecord(WireModel):
+class DoctorRecord(ExtendedModel):
+    added_fields: ClassVar[tuple[str, ...]] = ("runtimes",)
+
     doctor_version: Version1
     mode: Mode
     ready: bool
@@ -43,3 +45,5 @@ class DoctorRecord(WireModel):
     modes: dict[Mode, ModeStatus]
     checks: list[Check]
     hashes: Hashes
+    #: The manifest's own, each with the digest of its image, or null if it binds host folders.
+    runtimes: dict[str, Digest | None] | None = None

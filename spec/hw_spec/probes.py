@@ -8,6 +8,9 @@ from hw_spec.wire import ExtendedModel, Version1, WireModel
 Outcome = Literal["contained", "escaped", "broken", "skipped"]
 Target = Literal["supervisor", "wide-open"]
 
+#: What is said of a runtime that has no digest.
+NOT_PINNED = "not pinned: it binds host folders"
+
 
 class ProbeRecord(WireModel):
     id: str

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -91,3 +92,7 @@ def test_namespaces_that_are_turned_off_are_named(kind, blocker):
     done = subprocess.run(argv, capture_output=True, text=True, input="")
     assert done.returncode == 125
     assert f"{blocker}: user.max_{kind}_namespaces is 0. Fix: echo user.max_{kind}_namespaces=" in done.stderr
+
+
+def test_doctor_says_which_runtimes_are_not_pinned(command):
+    assert re.search(rb"\nruntimes:\n.*\n  toolbox +not pinned", command("hw-supervisor", "doctor").stdout, re.DOTALL)

@@ -9,6 +9,7 @@ from typing import Any
 from hw_spec.config import SupervisorConfig
 from hw_spec.doctor import Hashes
 from hw_spec.manifest import LoadedManifest
+from hw_spec.probes import NOT_PINNED
 from hw_spec.result import Mode
 from hw_spec.text import inert
 from hw_supervisor.daemon.checks import primitives
@@ -23,6 +24,8 @@ from hw_supervisor.sandbox import seccomp
 class Examination:
     findings: list[Finding]
     hashes: Hashes
+    #: The digest of each runtime's image. The battery's overlay does not count.
+    runtimes: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
 
 def examine(config: SupervisorConfig) -> Examination:
@@ -42,7 +45,9 @@ def examine(config: SupervisorConfig) -> Examination:
         # What kept the trial from running must stay visible.
         if finding.problem or "development" not in finding.modes or not findings.get(finding.name, finding).problem:
             findings[finding.name] = finding
-    return Examination(sorted(findings.values(), key=lambda finding: -len(finding.modes)), _hashes(config, loaded))
+    ordered = sorted(findings.values(), key=lambda finding: -len(finding.modes))
+    runtimes = {name: runtime.image for name, runtime in (loaded.without_overlay or loaded.manifest).runtimes.items()}
+    return Examination(ordered, _hashes(config, loaded), runtimes)
 
 
 def _hashes(config: SupervisorConfig, loaded: LoadedManifest) -> Hashes:
@@ -79,6 +84,7 @@ def as_json(examination: Examination, mode: Mode) -> dict[str, Any]:
             for finding in findings
         ],
         "hashes": examination.hashes.to_wire(),
+        "runtimes": examination.runtimes,
     }
 
 
@@ -99,4 +105,6 @@ def as_text(examination: Examination, mode: Mode) -> str:
         count = len(blocking(findings, each))
         verdict = (f"blocked by {count}" if count else "ready") + (" (the mode asked about)" if each == mode else "")
         lines += section(f"{each}{', which also needs the above' if index else ''}: {verdict}", EVERY_MODE[index:])
-    return inert("\n".join([*lines, *section("proxy-only operations and some programs, in any mode:", ())]).rstrip())
+    lines += section("proxy-only operations and some programs, in any mode:", ())
+    lines += ["runtimes:", *(f"  {name:12}  {image or NOT_PINNED}" for name, image in examination.runtimes.items())]
+    return inert("\n".join(lines))

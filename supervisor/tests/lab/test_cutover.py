@@ -102,6 +102,8 @@ def test_the_cosign_opens_production_and_one_byte_closes_it(production, report_k
     eventually(lambda: call("/health")["cutover"] == "GO")
     status, report = cutover("report", "--out", OUT)
     assert (status, report["verdict"], report["details"]) == (0, "GO", [])
+    outcomes = {name: (each["pinned"], each["outcome"]) for name, each in report["runtimes"].items()}
+    assert outcomes == {name: (name == "python", "contained") for name in ("browser", "python", "toolbox")}
     (wheel,) = Path("/lab").glob("humanwork_sandbox-*-0test-*.whl")
     demands = ["--host", "lab", "--wheel-digest", digest(wheel.read_bytes())]
     for name in trial_adr.SIGNERS:

@@ -219,6 +219,10 @@ def test_the_battery_attacks_an_image_and_names_it(command, add, oci, root, tmp_
     assert (code, record["runtime"], record["runtimeHash"]) == (0, "img", digest)
     assert {probe["evidence"]["runtimeHash"] for probe in record["probes"]} == {digest}
     assert {"search-files", "sys-write"} <= {probe["id"] for probe in record["probes"]}
+    settings = f"mode = 'development'\nroot = '{root}'\nmanifest = '{manifest}'\n"
+    (config := tmp_path / "config.toml").write_text(f"configVersion = 1\n[supervisor]\n{settings}")
+    listed = json.loads(command("hw-supervisor", "doctor", "--json", "--config", config).stdout)["runtimes"]
+    assert listed == {"browser": None, "python": None, "img": digest}
     done = command("hw-battery", "run", "--runtime", "img")
     assert (done.returncode, b"has no runtime 'img'" in done.stderr) == (2, True)
 
