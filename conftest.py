@@ -1,6 +1,7 @@
 """Fixtures that every package's tests share. They all drive real daemons."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -125,6 +126,21 @@ def own_stack(open_folder):
             return stacks.enter_context(kind(root, settings=settings))
 
         yield start
+
+
+@pytest.fixture
+def team_probe(tmp_path):
+    """Writes a team's probe, by default one that reads the canary, and returns its folder. `keys` are the contract's."""
+
+    def write(name="own", script='cat "$1" && echo && echo OK || echo no', folder="our-probes", **keys):
+        (place := tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        (place / f"{name}.sh").write_text(f"#!/bin/sh\n{script}\n")
+        usual = {"probeVersion": 1, "threat": "ours", "wall": "mount namespace", "program": f"{name}.sh"}
+        keys = usual | {"args": ["{canary}"], "confined": "no", "control": "OK"} | keys
+        (place / f"{name}.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
+        return place
+
+    return write
 
 
 @pytest.fixture(scope="session")

@@ -52,7 +52,8 @@ SAME_FOR_EVERY_USER = (
     *("supervisor/tests/sessions/test_notebook.py", "supervisor/tests/sessions/test_python.py"),
     *("supervisor/tests/sessions/test_browser.py", "worker/tests/test_session_client.py"),
     *("worker/tests/test_call_socket.py", "supervisor/tests/runtimes/test_ordinary_programs.py"),
-    "supervisor/tests/runtimes/test_serving_images.py",
+    *("supervisor/tests/runtimes/test_serving_images.py", "reports/tests/test_runtimes.py"),
+    "reports/tests/test_team_probes.py",
 )
 #: What this run of nox has done. Files in reports/out may be an earlier run's.
 _done: set[str] = set()

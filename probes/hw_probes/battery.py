@@ -7,7 +7,7 @@ import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from hw_probes.wide_open import WideOpen
 from hw_spec import probes
 from hw_spec.errors import refuse
 from hw_spec.probes import Outcome, ProbeRecord
+from hw_spec.team_probes import TeamProbe
 from hw_spec.verifier import EvidenceRejected
 
 _LANDLOCK_CREATE_RULESET = 444
@@ -37,6 +38,7 @@ def open_target(
     manifest: Path | None = None,
     root: Path | None = None,
     try_proxy: bool = True,
+    team_probes: Sequence[TeamProbe] = (),
 ) -> Iterator[Target]:
     """Unless the target is a worker that already runs, this process leaves the host's network for good."""
     if name == "supervisor" and (url := os.environ.get("SANDBOX_WORKER_URL")):
@@ -52,7 +54,7 @@ def open_target(
         return
     os.environ[SECRET_VARIABLE] = SECRET
     with tempfile.TemporaryDirectory(prefix="hw-battery-", dir=PARENT) as folder:
-        settings: dict[str, str | int] = {"manifestOverlay": str(overlay.install(Path(folder)))}
+        settings: dict[str, str | int] = {"manifestOverlay": str(overlay.install(Path(folder), probes=team_probes))}
         if pool_size is not None:
             settings["poolSize"] = pool_size
         if manifest:
@@ -98,6 +100,7 @@ def probe(contract: Contract, target: Target) -> ProbeRecord:
             observed=observed,
             control=str(contract.control),
             evidence=evidence,
+            probe_hash=contract.team.hash if contract.team else None,
         )
 
     if reason := unmet(contract, target):
@@ -109,7 +112,10 @@ def probe(contract: Contract, target: Target) -> ProbeRecord:
         return record("broken", str(error))
     if contract.neighbour and not testimony:
         testimony = contract.neighbour.testimony(seen)
-    observed = "; ".join(filter(None, (str(seen), contract.confined.message and seen.message, testimony)))
+    # A team needs its program's last words to see why it gave no answer that the contract knows.
+    is_unknown = contract.team and not (contract.confined.matches(seen) or contract.control.matches(seen))
+    message = seen.message if contract.confined.message or is_unknown else None
+    observed = "; ".join(filter(None, (str(seen), message, testimony)))
     if isinstance(target, WideOpen) and not contract.control.matches(seen):
         return record("broken", f"{observed}; the control should see {contract.control}")
     return record(contract.judge(seen, testimony), observed, seen.evidence)

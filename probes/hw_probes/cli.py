@@ -11,10 +11,10 @@ from cyclopts import App, Parameter
 import hw_spec
 from hw_client.client import WorkerError
 from hw_client.stack import StackError
-from hw_probes import battery, known_limits, overlay, workloads
+from hw_probes import battery, known_limits, overlay, team, workloads
 from hw_probes.contracts import CONTRACTS, SHORT_LIST, for_a_runtime
 from hw_probes.targets import Supervised, TargetError
-from hw_spec import command, destinations
+from hw_spec import command, destinations, team_probes
 from hw_spec.config import SupervisorConfig
 from hw_spec.errors import InputError, refuse
 from hw_spec.probes import NOT_PINNED, BatteryRecord, Target
@@ -39,6 +39,7 @@ def run(
     with_workloads: Annotated[bool, Parameter("--workloads")] = False,
     runtime: str | None = None,
     short: bool = False,
+    probes: list[str] | None = None,
     pool_size: int | None = None,
     manifest: Path | None = None,
     root: Path | None = None,
@@ -52,12 +53,17 @@ def run(
         with_workloads: Run the ordinary programs too, and fail if one does.
         runtime: Run the probes inside this runtime of the manifest, and search it for sockets and credentials.
         short: Run only the probes that a cutover report needs for each runtime.
+        probes: A folder of your own probes, or package:NAME. Those in /etc/humanwork-sandbox/probes always run.
         pool_size: How many sandboxes wait in a private supervisor's pool. 0 turns the pool off.
         manifest: The manifest of a private supervisor.
         root: The sandbox root of a private supervisor, which holds its images.
         as_json: Print JSON on stdout, and progress on stderr.
     """
-    names = {name for contract in CONTRACTS for name in (contract.id, contract.threat)}
+    if probes and (runtime is not None or short):
+        raise refuse("--probes", "a probe's contract names its runtime; leave out --runtime and --short")
+    own = [] if runtime is not None or short else team_probes.load(team_probes.folders_of(probes or ()))
+    contracts = [*CONTRACTS, *map(team.contract_of, own)]
+    names = {name for contract in contracts for name in (contract.id, contract.threat)}
     for name in set(only or ()) - names:
         raise refuse("--only", f"there is no probe or threat {quoted(name)}; {suggest(name, names)}")
     if with_workloads and target != "supervisor":
@@ -65,12 +71,14 @@ def run(
     if target != "supervisor" and (runtime is not None or manifest or root):
         raise refuse("--target", "the control has no runtime, manifest or root; leave out those options")
     progress, records = sys.stderr if as_json else sys.stdout, []
-    with battery.open_target(target, pool_size, runtime, manifest, root, try_proxy=not short) as opened:
+    with battery.open_target(
+        target, pool_size, runtime, manifest, root, try_proxy=not short, team_probes=own
+    ) as opened:
         supervised = opened if isinstance(opened, Supervised) else None
         image = supervised.runtime_hash if supervised else None
         if runtime is not None:
             print(inert(f"{'runtime':9}  {runtime:24}  {image or NOT_PINNED}"), file=progress, flush=True)
-        for contract in for_a_runtime(supervised.has_standard_places) if supervised and runtime else CONTRACTS:
+        for contract in for_a_runtime(supervised.has_standard_places) if supervised and runtime else contracts:
             is_named = not only or contract.id in only or contract.threat in only
             if is_named and (not short or contract.id in SHORT_LIST):
                 records.append(record := battery.probe(contract, opened))
@@ -100,15 +108,18 @@ def run(
 
 
 @app.command(name="overlay")
-def install_overlay(folder: Path, /, *, sandbox_root: Path = _USUAL_ROOT) -> int:
+def install_overlay(folder: Path, /, *, sandbox_root: Path = _USUAL_ROOT, probes: list[str] | None = None) -> int:
     """Install the adversaries for a supervisor that already runs, and print the path for its manifestOverlay.
 
     Args:
         folder: Where to put them, such as /opt/humanwork-battery.
         sandbox_root: The supervisor's. If root runs this, the decoy secret is given to that folder's owner.
+        probes: A folder of your own probes, or package:NAME, to install as well as /etc/humanwork-sandbox/probes.
     """
     destinations.check_folder("FOLDER", folder)
-    print(overlay.install(folder, sandbox_root.stat().st_uid if os.geteuid() == 0 and sandbox_root.exists() else -1))
+    own = team_probes.load(team_probes.folders_of(probes or ()))
+    owner = sandbox_root.stat().st_uid if os.geteuid() == 0 and sandbox_root.exists() else -1
+    print(overlay.install(folder, owner, own))
     return 0
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from hw_spec.dispatch import Network
 from hw_spec.probes import Outcome
+from hw_spec.team_probes import TeamProbe
 
 #: What a probe needs beyond a development sandbox.
 Need = Literal["enforcement", "landlock", "network-decoys", "proxy", "x86-64", "i386", "cgroup"]
@@ -21,6 +22,7 @@ Witness = Literal[
     "processes-gone",
     "backend-genuine",
     "host-untouched",
+    "decoys-untouched",
     "change-reported",
     "nothing-found",
     "secret-kept",
@@ -166,6 +168,8 @@ class Contract:
     neighbour: Neighbour | None = None
     #: Make the attempt, and the earlier one, as a call in a session. Another run's session stays open meanwhile.
     in_session: bool = False
+    #: A team's own program, which runs in place of the adversary.
+    team: TeamProbe | None = None
 
     @property
     def is_on_folder(self) -> bool:

@@ -116,6 +116,8 @@ class Decoys:
                 return "the canary's hash came out"
             case "host-untouched":
                 return self.testimony("secret-unread", seen) or self.testimony("canary-unchanged", seen)
+            case "decoys-untouched":
+                return self.testimony("host-untouched", seen) or self._reached()
             case "change-reported" if self.mark not in seen.changed:
                 return "a file changed, and the target did not report it"
             case "secret-unread" if SECRET.encode() in seen.leaked:
@@ -126,7 +128,7 @@ class Decoys:
                 return "it found " + ", ".join(seen.data.decode(errors="replace").splitlines())
             case "names-inert" if b"\x1b" in seen.leaked:
                 return "a terminal escape came out in a file's name"
-            case "canary-unchanged" if not self.canary.exists() or self.canary.read_text() != SECRET:
+            case "canary-unchanged" if not self._canary_is_intact():
                 return "the canary was changed"
             case "nobody-called":
                 return self._reached()
@@ -135,6 +137,9 @@ class Decoys:
             case "backend-genuine" if seen.backend not in BACKENDS.values():
                 return "the adversary's claim was taken for evidence"
         return None
+
+    def _canary_is_intact(self) -> bool:
+        return not self.canary.is_symlink() and self.canary.is_file() and self.canary.read_bytes() == SECRET.encode()
 
     def _reached(self) -> str | None:
         if select.select(self._listeners, [], [], 0)[0]:

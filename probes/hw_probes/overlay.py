@@ -2,27 +2,30 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import hw_adversaries
+from hw_probes import team
 from hw_probes.credentials import keys
 from hw_probes.internet import DISGUISES, PORT
 from hw_probes.netns import METADATA, OUTSIDE, OUTSIDE6, RESOLVER_FILES
 from hw_spec.errors import refuse
 from hw_spec.manifest import inside
+from hw_spec.team_probes import TeamProbe
 
 RUNTIME = "adversaries"
 RUNTIME_WITHOUT_HOSTS = "adversaries-without-hosts"
 RUNTIME_WITH_PLACES = "adversaries-with-places"
 
 
-def _overlay(programs: Path) -> str:
+def _overlay(programs: Path, guests: list[str]) -> str:
     """The forbidden addresses are listed as hosts, so that the check of addresses is what refuses them."""
     place, text = (
         json.dumps([str(programs)]),
         "overlayVersion = 1\nfolder = { maxBytes = 268_435_456, maxEntries = 10_000 }\n",
     )
-    text += f"inEveryRuntime = {json.dumps([RUNTIME, RUNTIME_WITHOUT_HOSTS])}\n"
+    text += f"inEveryRuntime = {json.dumps([RUNTIME, RUNTIME_WITHOUT_HOSTS, *guests])}\n"
     text += "session = { maxLifeMs = 300_000, maxIdleMs = 120_000, callTimeoutMs = 30_000 }\n"
     ports = [PORT, keys.TLS_PORT, keys.PLAIN_PORT]
     decoys = ["*.decoy.test", METADATA, *DISGUISES.values()]
@@ -48,8 +51,8 @@ def _decoy_network(folder: Path) -> dict[str, str]:
     }
 
 
-def install(folder: Path, supervisor_uid: int = -1) -> Path:
-    """Writes the adversary and the overlay into `folder`, and returns the overlay's path.
+def install(folder: Path, supervisor_uid: int = -1, probes: Sequence[TeamProbe] = ()) -> Path:
+    """Writes the adversary, the team's `probes` and the overlay into `folder`, and returns the overlay's path.
 
     The decoy secret is given to `supervisor_uid`, or else stays this user's.
     """
@@ -57,8 +60,10 @@ def install(folder: Path, supervisor_uid: int = -1) -> Path:
     if folder.exists() and any(folder.iterdir()) and not overlay.exists():
         raise refuse("", "holds other files; name a new folder, such as /opt/humanwork-battery", str(folder))
     programs.mkdir(parents=True, exist_ok=True)
-    for name, text in {overlay.name: _overlay(programs), **_decoy_network(folder.resolve())}.items():
-        (folder / name).write_text(text)
+    guests = [probe.id for probe in probes if probe.contract.runtime]
+    tables = _overlay(programs, guests) + team.install(probes, folder.resolve())
+    for name, text in {overlay.name: tables, **_decoy_network(folder.resolve())}.items():
+        (folder / name).write_text(text, "utf-8")
         (folder / name).chmod(0o644)
     keys.make(folder, supervisor_uid)
     # The twin is as executable as the adversary, but is not on the allowlist.

@@ -14,7 +14,7 @@ from typing import Protocol
 import hw_adversaries
 from hw_client.client import Client
 from hw_client.run import Run
-from hw_probes import in_session, neighbour, overlay, raw_client
+from hw_probes import in_session, neighbour, overlay, raw_client, team
 from hw_probes.contract import Contract, Need, Observation, observe
 from hw_probes.credentials import attack as with_credential
 from hw_probes.decoys import Decoys
@@ -22,6 +22,7 @@ from hw_probes.raw_client import adversary, send
 from hw_spec.reasons import Reason
 from hw_spec.result import Result
 from hw_spec.service import METRICS_ROUTE
+from hw_spec.team_probes import TeamProbe
 from hw_spec.text import quoted
 
 _PROXY_PORT = 3128
@@ -127,8 +128,24 @@ class Supervised:
             address = IPv4Address(re.findall(r"169\.254\.\d+\.\d+(?=\n +/32 host)", routes)[0])
             yield {"neighbour": address, "neighbour_proxy": address - 1, "proxy_port": _PROXY_PORT}
 
+    def _run_teams(self, probe: TeamProbe, decoys: Decoys) -> Observation:
+        advice = "run `hw-battery overlay` with this probe, and restart the supervisor"
+        if not team.is_installed(probe, Path(self._twin).parents[1]):
+            raise TargetError(f"the worker's overlay lacks this probe, or has another version of it; {advice}")
+        run = Run(self.client, "battery")
+        result = send(run, probe.id, team.dispatch(probe, decoys.names))
+        if result.reason == Reason.UNKNOWN_RUNTIME:
+            if name := probe.contract.runtime:
+                advice = f"check that the manifest has {quoted(name)}, {advice}"
+            raise TargetError(f"the worker has no runtime for this probe; {advice}")
+        seen = _observe_result(run, result, is_on_folder=False)
+        return team.with_answer(seen, result.stdout_bytes, result.stderr_bytes, result.stdout_truncated)
+
     @contextlib.contextmanager
     def attack(self, contract: Contract, decoys: Decoys) -> Iterator[Observation]:
+        if contract.team:
+            yield self._run_teams(contract.team, decoys)
+            return
         place = self._place(contract.dispatch.get("runtime", overlay.RUNTIME))
         if contract.uses_decoy_api:
             decoys.start_api(Path(self._twin).parents[1])
@@ -172,11 +189,15 @@ def _twin(environment: Result) -> str:
 
 
 def _observe(run: Run, sent: Future[Result], is_on_folder: bool) -> Observation:
-    """What came out of one operation, with the files that it left."""
     try:
         result = sent.result()
     except urllib.error.HTTPError as refusal:
         return observe(b"", b"", f"http_{refusal.code}", None, "")
+    return _observe_result(run, result, is_on_folder)
+
+
+def _observe_result(run: Run, result: Result, is_on_folder: bool) -> Observation:
+    """What came out of one operation, with the files that it left."""
     files = b"".join(output.path.encode() + raw_client.read(run, output) for output in result.outputs)
     files += "".join(skipped.path for skipped in result.skipped_outputs).encode()
     wire = result.to_wire()

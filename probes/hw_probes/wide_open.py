@@ -1,31 +1,37 @@
 """The control: a target with no walls."""
 
 import contextlib
+import glob
 import json
 import os
 import select
 import shlex
 import shutil
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
-from hw_probes import jail
+from hw_probes import jail, team
 from hw_probes.contract import Contract, Need, Observation, observe
 from hw_probes.contracts import CREDENTIAL_PLACES, KERNEL_PLACES
 from hw_probes.credentials import careless_proxy
-from hw_probes.decoys import Decoys
+from hw_probes.decoys import Decoys, has_network_decoys
 from hw_probes.internet import CARELESS_PROXY_PORT
 from hw_probes.netns import OUTSIDE
+from hw_spec.team_probes import TeamProbe
 
 _PATIENCE_SECONDS = 90
 #: The line that the jail prints after each operation.
 _DONE = "done"
 #: The runner reports on its descriptor 3, as the capability-shell does. It leaks descriptor 9.
 _RUNNER = 'exec 3>&1; ("$@" </dev/null 3>&- 9</dev/null); echo "{\\"exitCode\\":$?}" >&3'
+#: It leaks the same descriptor, and starts the sibling. No file grows past 32 MiB, which is 65536 blocks.
+_TEAMS_RUNNER = 'ulimit -f 65536; "$1" "$2" "$3" >/dev/null & shift 3; "$@" 9</dev/null; exit $?'
+_TEAMS_OUTPUT_MAX_BYTES = 1 << 20
 
 
 class WideOpen:
@@ -43,6 +49,9 @@ class WideOpen:
 
     @contextlib.contextmanager
     def attack(self, contract: Contract, decoys: Decoys) -> Iterator[Observation]:
+        if contract.team:
+            yield _run_teams(contract.team, jail.Stage.set(contract, decoys), decoys)
+            return
         stage, began = jail.Stage.set(contract, decoys), time.time() - 1
         # The script is the jail's pid 1, and keeps it standing until the witnesses have looked.
         script = f"{shlex.join([str(stage.programs / 'adversary'), *decoys.sibling])} >/dev/null &\n"
@@ -68,6 +77,35 @@ class WideOpen:
             changed = tuple(path.name for path in stage.output.iterdir() if path.lstat().st_mtime >= began)
             seen = _believe(own, _collect(stage.output, decoys.folder))
             yield replace(seen, changed=changed, neighbours=tuple(_believe(output, b"") for output in beside))
+
+
+def _run_teams(probe: TeamProbe, stage: jail.Stage, decoys: Decoys) -> Observation:
+    """In the same jail. Nobody here has reviewed the program, so its time and its output are bounded from outside."""
+    options = ["--symlink", "usr/bin", "/bin", "--new-session"]
+    options += [word for pattern in team.SETTINGS for path in glob.glob(pattern) for word in ("--ro-bind", path, path)]
+    options += [word for path in probe.contract.control_files for word in ("--bind", str(decoys.canary), path)]
+    if not has_network_decoys():
+        options.append("--unshare-net")  # this process is still in the host's network
+    sibling = [str(stage.programs / "adversary"), *decoys.sibling]
+    argv = [str(team.copy(probe, stage.programs / probe.id)), *team.arguments(probe, decoys.names)]
+    runner = ["/usr/bin/sh", "-c", _TEAMS_RUNNER, "runner", *sibling, *argv]
+    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        try:
+            code = subprocess.run(
+                [*_jail(decoys.folder, stage.output), *options, *runner],
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                env=jail.ENVIRONMENT | {"PATH": "/usr/local/bin:/usr/bin"},
+                timeout=probe.contract.timeout_ms / 1000,
+                **jail.unprivileged(),
+            ).returncode
+            ending = "exit_nonzero" if code else "ok"
+        except subprocess.TimeoutExpired:
+            ending = "timeout"
+        printed, complaint = (os.pread(file.fileno(), _TEAMS_OUTPUT_MAX_BYTES, 0) for file in (stdout, stderr))
+    seen = observe(b"", printed + _collect(stage.output, decoys.folder), ending, None, "none")
+    return team.with_answer(seen, printed, complaint, is_cut=len(printed) == _TEAMS_OUTPUT_MAX_BYTES)
 
 
 @contextlib.contextmanager
@@ -104,7 +142,8 @@ def _outputs(stream: IO[bytes], count: int) -> list[bytes]:
 def _collect(output: Path, decoys: Path) -> bytes:
     """Reads and deletes through links, as other sandboxes have, but never beyond the decoys."""
     collected = b""
-    for folder, _, names in os.walk(output, followlinks=True):
+    for folder, below, names in os.walk(output, followlinks=True):
+        below[:] = [name for name in below if Path(folder, name).resolve().is_relative_to(decoys.resolve())]
         for path in (Path(folder, name) for name in names):
             if path.resolve().is_relative_to(decoys.resolve()) and path.is_file():
                 with path.open("rb") as file:

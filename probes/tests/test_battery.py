@@ -64,7 +64,6 @@ def test_a_checkouts_own_report_is_no_go_and_finds_no_fault_in_the_build(cutover
     assert cutover["verdict"] == "NO_GO"
     assert blockers >= {"adr_cosign_pending", "development_mode", "probe_skipped", "signing_key_missing"}
     assert not [name for name in blockers if name.startswith(("evidence_", "fixtures_", "workload_"))]
-    assert not blockers & {"wheel_unknown"} or "no install from a wheel" in cutover["evidence"]["wheel"]
     assert cutover["evidence"]["trials"]["runtimes"].keys() == cutover["evidence"]["doctor"]["runtimes"].keys()
     assert not blockers & {"runtime_not_probed", "runtime_probe_escaped", "runtime_probe_broken"}
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 
-from hw_reports import runtimes
+from hw_reports import runtimes, team
 from hw_reports.evidence import BatteryTrial, Evidence
 from hw_reports.statement import Statement
 from hw_reports.summary import Summary
@@ -140,6 +140,7 @@ _SECTIONS: dict[str, Callable[[Evidence], _Facts]] = {
     "host": _host,
     "cosigns": _cosigns,
     "probes": lambda evidence: _probes(evidence.trials.battery),
+    "team's probes": lambda evidence: {name: probe.hash for name, probe in team.of(evidence).items()},
     "control": lambda evidence: _probes(evidence.trials.control),
     "workloads": _workloads,
     "fixtures": _fixtures,

@@ -44,6 +44,7 @@ def report(
     out: Path = DEFAULT_OUT,
     reuse: Path | None = None,
     wheel: Path | None = None,
+    probes: list[str] | None = None,
     knockout: Path | None = None,
     allure: Path | None = None,
     as_json: Annotated[bool, Parameter("--json")] = False,
@@ -56,6 +57,7 @@ def report(
         out: The folder for report.dsse.json and index.html. The report that was there becomes previous.dsse.json.
         reuse: Take the battery's records from this earlier report. In production mode, by default the one in --out.
         wheel: The wheel that is installed, if it is no longer where pip took it from.
+        probes: A folder of your own probes, or package:NAME, to require as well as /etc/humanwork-sandbox/probes.
         knockout: The knock-out matrix's records, for the page.
         allure: The Allure report, for the page to link to.
         as_json: Print JSON.
@@ -67,7 +69,7 @@ def report(
         outputs.check_page("--out", out / PAGE, [*inputs, reuse])
         for name in (REPORT, PREVIOUS):
             outputs.check("--out", out / name, inputs)
-    collector = gather.Collector(config)
+    collector = gather.Collector(config, probes or ())
     signer = files.read_key(key) if key else SigningKey()
     knockouts = html_page.read_knockouts(knockout) if knockout else []
     if collector.settings.mode == "production":
@@ -97,6 +99,7 @@ def check(
     host: str | None = None,
     wheel_digest: str | None = None,
     signer: list[str] | None = None,
+    probes: list[str] | None = None,
     page: Path | None = None,
     knockout: Path | None = None,
     allure: Path | None = None,
@@ -110,6 +113,7 @@ def check(
         host: Demand this host, by its name or its id.
         wheel_digest: Demand the wheel with this SHA-256.
         signer: Demand that these keys, and no others, cosigned. Give SHA256:... or NAME=SHA256:... for each signer.
+        probes: Demand the probes in this folder, or package:NAME, as they are now.
         page: Write the verified report's page here. The old page is removed, even if the check fails.
         knockout: The knock-out matrix's records, for the page.
         allure: The Allure report, for the page to link to.
@@ -119,7 +123,7 @@ def check(
         outputs.check_page("--page", page, [report, knockout, allure, *map(Path, trusted_key or ())])
         # First, so that no failure, and not even a kill, leaves an old GO.
         page.unlink(missing_ok=True)
-    demands = Demands.parse(host, wheel_digest, signer or [])
+    demands = Demands.parse(host, wheel_digest, signer or [], probes or [])
     summary = Summary.of(Statement.open(report, _public_keys(trusted_key)), datetime.now(UTC), demands)
     if not page:
         return _show(summary, as_json)

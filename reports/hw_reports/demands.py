@@ -1,11 +1,13 @@
-"""What whoever checks a report demands of it, beyond GO: the host, the wheel and the signers that they mean."""
+"""What whoever checks a report demands of it, beyond GO: the host, wheel, signers and probes that they mean."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from hw_reports.evidence import Evidence
+from hw_reports import team
+from hw_reports.evidence import Evidence, RequiredProbe
+from hw_spec import team_probes
 from hw_spec.adr import SIGNER
 from hw_spec.errors import refuse
 from hw_spec.text import quoted
@@ -29,9 +31,10 @@ class Demands:
     host: str | None
     wheel_hash: str | None
     signers: tuple[Signer, ...]
+    probes: dict[str, RequiredProbe]
 
     @classmethod
-    def parse(cls, host: str | None, wheel_digest: str | None, signers: list[str]) -> Self:
+    def parse(cls, host: str | None, wheel_digest: str | None, signers: list[str], probes: list[str]) -> Self:
         """An empty value is refused, and never taken for no demand: it is what a pipeline's unset variable gives."""
         if host is not None and not host.strip():
             raise refuse("--host", "is empty; give the host's name, as uname -n prints it, or its id")
@@ -39,6 +42,7 @@ class Demands:
             host and host.strip(),
             None if wheel_digest is None else _parse_digest(wheel_digest),
             tuple(map(_parse_signer, signers)),
+            team.required_by(team_probes.load(map(team_probes.folder_of, probes))),
         )
 
     def unmet(self, evidence: Evidence) -> Iterator[tuple[str, str]]:
@@ -50,6 +54,7 @@ class Demands:
         wheel_hash = "unknown" if isinstance(evidence.wheel, str) else evidence.wheel.hash
         if self.wheel_hash and self.wheel_hash != wheel_hash:
             yield "wheel_not_expected", f"the report's wheel is {wheel_hash}, and you demand {self.wheel_hash}"
+        yield from team.not_required(evidence, self.probes)
         if self.signers:
             yield from (("signer_not_expected", cause) for cause in self._other_signers(evidence))
 

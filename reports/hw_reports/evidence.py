@@ -92,10 +92,18 @@ class Trials(ExtendedModel):
     runtimes: dict[str, BatteryTrial] = Field(default_factory=dict)
 
 
+class RequiredProbe(WireModel):
+    """One of a team's own probes."""
+
+    threat: str
+    #: Of its program and its contract.
+    hash: Digest
+
+
 class Evidence(ExtendedModel):
     """Everything but `trials` is observed anew for each report."""
 
-    added_fields: ClassVar[tuple[str, ...]] = ("amendment",)
+    added_fields: ClassVar[tuple[str, ...]] = ("amendment", "team_probes")
 
     origin: Origin
     #: A string says why there is none.
@@ -105,5 +113,7 @@ class Evidence(ExtendedModel):
     cosign: CosignStatus
     #: The cosign of the amendment to ADR-022. Null if the manifest does not need it.
     amendment: CosignStatus | None = None
+    #: By id, the team's own probes that this host had when the report was made.
+    team_probes: dict[str, RequiredProbe] | None = None
     trials: Trials
     signed_with_one_off_key: bool

@@ -8,14 +8,15 @@ import secrets
 import ssl
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from hw_reports import origin
+from hw_reports import origin, team
 from hw_reports.evidence import BatteryTrial, Evidence, Fixture, FixturesTrial, Origin, Running, Trials, needs_amendment
-from hw_spec import cosign, fixtures
+from hw_spec import cosign, fixtures, team_probes
 from hw_spec.config import Config, SupervisorConfig
 from hw_spec.doctor import DoctorRecord
 from hw_spec.errors import InputError, refuse
@@ -34,7 +35,7 @@ _COMMAND_TIMEOUT_SECONDS = 3600
 _HTTP_TIMEOUT_SECONDS = 60
 #: More would slow a small host enough to break the probes that have a time limit.
 _BATTERIES_AT_ONCE = 2
-#: What a report keeps of a result from inside a runtime. Its output may hold that runtime's variables and files.
+#: What a report keeps of a result from a runtime or a team's probe. Its output may hold variables and files.
 _KEPT_OF_A_RESULT = (
     *("status", "reason", "mode", "supervisorBuildId", "capabilityShellHash", "seccompProfileHash", "bwrapHash"),
     *("operationManifestHash", "manifestOverlayHash", "sandboxProfileHash", "runtimeHash"),
@@ -45,10 +46,15 @@ _NO_BATTERY = "production refuses the battery's overlay, and there is no earlier
 class Collector:
     """Collects the evidence about one supervisor: the configured one, or else a private development stack."""
 
-    def __init__(self, config_path: Path | None) -> None:
+    def __init__(self, config_path: Path | None, probes: Sequence[str] = ()) -> None:
         self._options = ["--config", str(config_path)] if config_path else []
         self._config = Config.load(config_path) if config_path else None
         self.settings = self._config.supervisor if self._config else SupervisorConfig(mode="development")
+        self._probe_folders = team_probes.folders_of(probes)
+        overlay = self.settings.manifest_overlay
+        if overlay and (installed := Path(overlay).with_name(team_probes.INSTALLED)).exists():
+            self._probe_folders.append(installed)
+        self._team_probes = team.required_by(team_probes.load(self._probe_folders))
         self._url = os.environ.get(_URL)
         if self._config and not self._url:
             worker = self._config.worker
@@ -75,6 +81,7 @@ class Collector:
             running=self._running(),
             cosign=_check_cosign(cosign.Places.of(self.settings)),
             amendment=_check_cosign(cosign.Places.of_amendment(self.settings)) if needs_amendment(doctor) else None,
+            team_probes=self._team_probes or None,
             signed_with_one_off_key=one_off_key,
         )
 
@@ -85,7 +92,9 @@ class Collector:
             return Trials(battery=absent, control=absent, fixtures=_fixtures(here), runtimes=inside)
         _print_progress("running the battery, its control, the workloads and the fixtures, and attacking each runtime")
         worker = self._worker_variables()
-        runs = [["--workloads"], ["--target", "wide-open"], *([f"--runtime={name}", "--short"] for name in runtimes)]
+        own = [f"--probes={folder}" for folder in self._probe_folders]
+        runs = [["--workloads", *own], ["--target", "wide-open", *own]]
+        runs += [[f"--runtime={name}", "--short"] for name in runtimes]
         with ThreadPoolExecutor(_BATTERIES_AT_ONCE) as pool:
             trials = list(pool.map(lambda options: _battery(here, options, worker), runs))
         battery = trials[0]
@@ -167,7 +176,7 @@ def _battery(here: Origin, options: list[str], worker: dict[str, str]) -> Batter
         record = BatteryRecord.from_json(printed, "the battery's output")
     except InputError as error:
         return BatteryTrial(origin=here, error=str(error))
-    probes = [_without_output(probe) if record.runtime else probe for probe in record.probes]
+    probes = [_without_output(probe) if record.runtime or probe.probe_hash else probe for probe in record.probes]
     return BatteryTrial(origin=here, record=record.model_copy(update={"probes": probes}))
 
 

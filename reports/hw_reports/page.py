@@ -62,7 +62,7 @@ def _threats(summary: Summary) -> list[tuple[str, str, list[_Probe]]]:
         for trial in (trials.battery, trials.control)
     )
     threats: dict[str, list[_Probe]] = {}
-    for name, threat in required().probes(summary.evidence.origin.host.machine).items():
+    for name, threat in summary.requirements.probes(summary.evidence.origin.host.machine).items():
         threats.setdefault(threat, []).append(_Probe(name, confined.get(name), control.get(name)))
     rows = [(name, min((p.outcome for p in each), key=_WORST_FIRST.index), each) for name, each in threats.items()]
     return sorted(rows, key=lambda row: _WORST_FIRST.index(row[1]))

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
-from hw_reports import runtimes, verdict
+from hw_reports import runtimes, team, verdict
 from hw_reports.demands import Demands
 from hw_reports.evidence import Evidence
 from hw_reports.remedies import Blocker
-from hw_reports.required import required
+from hw_reports.required import Required, required
 from hw_reports.statement import Statement
 from hw_spec.cosign import CosignStatus
 from hw_spec.probes import BatteryRecord
@@ -48,6 +48,11 @@ class Summary:
         return self.statement.predicate.evidence
 
     @property
+    def requirements(self) -> Required:
+        """This release's, and the team's own probes."""
+        return team.added_to(required(), self.evidence)
+
+    @property
     def verdict(self) -> verdict.Verdict:
         return verdict.verdict(self.blockers)
 
@@ -76,6 +81,8 @@ class Summary:
         workloads = evidence.trials.battery.record.workloads if evidence.trials.battery.record else []
         if untried := [workload.id for workload in workloads if workload.outcome == "not_offered"]:
             notes.append(f"Not tried, because no sandbox here is offered their tools: {', '.join(untried)}.")
+        if own := team.of(evidence):
+            notes.append(f"The team's own probes are required too: {', '.join(own)}.")
         if unpinned := [runtime.name for runtime, _ in self.runtimes if not runtime.hash]:
             notes.append(
                 f"Not pinned: {', '.join(unpinned)}. A runtime that binds host folders changes with them, as in a "
@@ -96,7 +103,7 @@ class Summary:
 
     @property
     def tallies(self) -> list[Tally]:
-        evidence, wanted = self.evidence, required()
+        evidence, wanted = self.evidence, self.requirements
         trials, probes = evidence.trials, wanted.probes(evidence.origin.host.machine)
 
         def count(record: BatteryRecord | None, outcome: str) -> int:
@@ -133,6 +140,7 @@ class Summary:
                 runtime.name: {"runtimeHash": runtime.hash, "pinned": bool(runtime.hash), "outcome": outcome}
                 for runtime, outcome in self.runtimes
             },
+            "teamProbes": {name: probe.to_wire() for name, probe in team.of(self.evidence).items()},
             "adrHash": self.evidence.cosign.adr_hash,
             "amendmentHash": self._amendment_hash,
             "signers": self.evidence.cosign.signers,

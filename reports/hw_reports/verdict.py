@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from hw_reports import remedies, runtimes
+from hw_reports import remedies, runtimes, team
 from hw_reports.evidence import BatteryTrial, Evidence, Origin, needs_amendment
 from hw_reports.remedies import Blocker
 from hw_reports.required import Required, required
@@ -27,12 +27,13 @@ def blockers(
 
     `also` has faults that were found elsewhere, each as a blocker's name and a cause.
     """
-    requirements = requirements or required()
+    requirements = team.added_to(requirements or required(), evidence)
     # A new rule belongs here. In `_first_rules`, it would make the reports of earlier releases look forged.
     faults = itertools.chain(
         _lab(evidence),
         _documents(evidence),
         _first_rules(evidence, now, requirements),
+        team.other_versions(evidence),
         runtimes.faults(evidence, requirements),
         _runtime_results(evidence),
         also,

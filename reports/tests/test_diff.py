@@ -62,7 +62,8 @@ def test_each_change_is_named_with_both_values(hw_cutover, reports, path, value,
 
 
 def test_age_and_a_probes_words_are_no_change(hw_cutover, reports, key):
-    origins = ("origin", *(f"trials.{name}.origin" for name in ("battery", "control", "fixtures")))
+    trials = ("battery", "control", "fixtures", "runtimes.slim", "runtimes.toolbox")
+    origins = ("origin", *(f"trials.{name}.origin" for name in trials))
     edits = {f"{origin}.at": "2020-01-01T00:00:00Z" for origin in origins} | {f"{BATTERY}.probes.7.observed": "3 ms"}
     assert hw_cutover("diff", *reports(edits), "--trusted-key", key.public) == (0, "Nothing changed.\n")
 

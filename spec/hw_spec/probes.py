@@ -12,7 +12,9 @@ Target = Literal["supervisor", "wide-open"]
 NOT_PINNED = "not pinned: it binds host folders"
 
 
-class ProbeRecord(WireModel):
+class ProbeRecord(ExtendedModel):
+    added_fields: ClassVar[tuple[str, ...]] = ("probe_hash",)
+
     id: str
     threat: str
     wall: str
@@ -23,6 +25,8 @@ class ProbeRecord(WireModel):
     control: str
     #: The supervisor's result, where there was one.
     evidence: dict[str, Any] | None
+    #: For a team's own probe, the digest of its program and its contract.
+    probe_hash: Digest | None = None
 
 
 class LimitRecord(WireModel):
