@@ -8,18 +8,19 @@ import secrets
 import ssl
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from hw_reports import origin
+from hw_reports import origin, team
 from hw_reports.evidence import BatteryTrial, Evidence, Fixture, FixturesTrial, Origin, Running, Trials, needs_amendment
-from hw_spec import cosign, fixtures
+from hw_spec import cosign, fixtures, team_probes
 from hw_spec.config import Config, SupervisorConfig
 from hw_spec.doctor import DoctorRecord
 from hw_spec.errors import InputError, refuse
-from hw_spec.probes import BatteryRecord
+from hw_spec.probes import BatteryRecord, ProbeRecord
 from hw_spec.result import Result
 from hw_spec.service import HEALTH_ROUTE, OPS_ROUTE, Health, Problem
 from hw_spec.text import inert
@@ -32,16 +33,28 @@ FIXTURES = Path(__file__).with_name("fixtures")
 _URL, _TOKEN = "SANDBOX_WORKER_URL", "SANDBOX_WORKER_TOKEN"
 _COMMAND_TIMEOUT_SECONDS = 3600
 _HTTP_TIMEOUT_SECONDS = 60
+#: More would slow a small host enough to break the probes that have a time limit.
+_BATTERIES_AT_ONCE = 2
+#: What a report keeps of a result from a runtime or a team's probe. Its output may hold variables and files.
+_KEPT_OF_A_RESULT = (
+    *("status", "reason", "mode", "supervisorBuildId", "capabilityShellHash", "seccompProfileHash", "bwrapHash"),
+    *("operationManifestHash", "manifestOverlayHash", "sandboxProfileHash", "runtimeHash"),
+)
 _NO_BATTERY = "production refuses the battery's overlay, and there is no earlier report to take its records from"
 
 
 class Collector:
     """Collects the evidence about one supervisor: the configured one, or else a private development stack."""
 
-    def __init__(self, config_path: Path | None) -> None:
+    def __init__(self, config_path: Path | None, probes: Sequence[str] = ()) -> None:
         self._options = ["--config", str(config_path)] if config_path else []
         self._config = Config.load(config_path) if config_path else None
         self.settings = self._config.supervisor if self._config else SupervisorConfig(mode="development")
+        self._probe_folders = team_probes.folders_of(probes)
+        overlay = self.settings.manifest_overlay
+        if overlay and (installed := Path(overlay).with_name(team_probes.INSTALLED)).exists():
+            self._probe_folders.append(installed)
+        self._team_probes = team.required_by(team_probes.load(self._probe_folders))
         self._url = os.environ.get(_URL)
         if self._config and not self._url:
             worker = self._config.worker
@@ -63,31 +76,35 @@ class Collector:
         return Evidence(
             origin=here,
             doctor=doctor,
-            trials=earlier or self._run_trials(here),
+            trials=earlier or self._run_trials(here, list(doctor.runtimes or ())),
             wheel=origin.wheel(wheel),
             running=self._running(),
             cosign=_check_cosign(cosign.Places.of(self.settings)),
             amendment=_check_cosign(cosign.Places.of_amendment(self.settings)) if needs_amendment(doctor) else None,
+            team_probes=self._team_probes or None,
             signed_with_one_off_key=one_off_key,
         )
 
-    def _run_trials(self, here: Origin) -> Trials:
+    def _run_trials(self, here: Origin, runtimes: list[str]) -> Trials:
         if self.settings.mode == "production":
             absent = BatteryTrial(origin=here, error=_NO_BATTERY)
-            return Trials(battery=absent, control=absent, fixtures=_fixtures(here))
-        _print_progress("running the battery, its control, the workloads and the fixtures")
+            inside = dict.fromkeys(runtimes, absent)
+            return Trials(battery=absent, control=absent, fixtures=_fixtures(here), runtimes=inside)
+        _print_progress("running the battery, its control, the workloads and the fixtures, and attacking each runtime")
         worker = self._worker_variables()
-        with ThreadPoolExecutor() as pool:
-            running = [
-                pool.submit(_battery, here, each, worker) for each in (["--workloads"], ["--target", "wide-open"])
-            ]
-        battery, control = (each.result() for each in running)
+        own = [f"--probes={folder}" for folder in self._probe_folders]
+        runs = [["--workloads", *own], ["--target", "wide-open", *own]]
+        runs += [[f"--runtime={name}", "--short"] for name in runtimes]
+        with ThreadPoolExecutor(_BATTERIES_AT_ONCE) as pool:
+            trials = list(pool.map(lambda options: _battery(here, options, worker), runs))
+        battery = trials[0]
         if battery.record and not self._config:
             # A private stack's overlay is made on the spot, so only its results know the hash.
             seen = (probe.evidence["manifestOverlayHash"] for probe in battery.record.probes if probe.evidence)
             here = here.model_copy(update={"overlay_hash": next(seen, None)})
-            battery, control = (trial.model_copy(update={"origin": here}) for trial in (battery, control))
-        return Trials(battery=battery, control=control, fixtures=_fixtures(here))
+        battery, control, *others = (trial.model_copy(update={"origin": here}) for trial in trials)
+        inside = dict(zip(runtimes, others, strict=True))
+        return Trials(battery=battery, control=control, fixtures=_fixtures(here), runtimes=inside)
 
     def _worker_variables(self) -> dict[str, str]:
         """The variables that aim the battery at the worker."""
@@ -156,9 +173,16 @@ def _request(url: str, route: str, body: bytes | None = None, token: str = "") -
 def _battery(here: Origin, options: list[str], worker: dict[str, str]) -> BatteryTrial:
     try:
         printed = _run("hw_probes", "run", "--json", *options, variables=worker)
-        return BatteryTrial(origin=here, record=BatteryRecord.from_json(printed, "the battery's output"))
+        record = BatteryRecord.from_json(printed, "the battery's output")
     except InputError as error:
         return BatteryTrial(origin=here, error=str(error))
+    probes = [_without_output(probe) if record.runtime or probe.probe_hash else probe for probe in record.probes]
+    return BatteryTrial(origin=here, record=record.model_copy(update={"probes": probes}))
+
+
+def _without_output(probe: ProbeRecord) -> ProbeRecord:
+    kept = probe.evidence and {name: probe.evidence.get(name) for name in _KEPT_OF_A_RESULT}
+    return probe.model_copy(update={"evidence": kept})
 
 
 def _fixtures(here: Origin) -> FixturesTrial:

@@ -36,6 +36,13 @@ def reports(signed, evidence, tmp_path):
             ("runtimes", "profile of the workloads", None, OTHER),
         ),
         (f"{BATTERY}.workloads.0.outcome", "not_offered", ("runtimes", "no tools for", None, WORKLOAD)),
+        ("doctor.runtimes.slim", OTHER, ("runtimes", "slim", digest(b"image"), OTHER)),
+        ("doctor.runtimes.toolbox", OTHER, ("runtimes", "toolbox", "not pinned: it binds host folders", OTHER)),
+        (
+            "trials.runtimes.slim.record.probes.0.outcome",
+            "escaped",
+            ("runtimes", "host-file-read in slim", None, "escaped"),
+        ),
         ("origin.host.kernel", "6.12.0", ("kernel", "release", "6.1.0", "6.12.0")),
         ("origin.host.name", "worker-2", ("host", "name", "worker-1", "worker-2")),
         ("cosign.signers.signer-b", "3", ("cosigns", "ADR, signer-b", "2", "3")),
@@ -55,7 +62,8 @@ def test_each_change_is_named_with_both_values(hw_cutover, reports, path, value,
 
 
 def test_age_and_a_probes_words_are_no_change(hw_cutover, reports, key):
-    origins = ("origin", *(f"trials.{name}.origin" for name in ("battery", "control", "fixtures")))
+    trials = ("battery", "control", "fixtures", "runtimes.slim", "runtimes.toolbox")
+    origins = ("origin", *(f"trials.{name}.origin" for name in trials))
     edits = {f"{origin}.at": "2020-01-01T00:00:00Z" for origin in origins} | {f"{BATTERY}.probes.7.observed": "3 ms"}
     assert hw_cutover("diff", *reports(edits), "--trusted-key", key.public) == (0, "Nothing changed.\n")
 
