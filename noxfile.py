@@ -19,7 +19,7 @@ import nox
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = [
-    *("guest", "lint", "workflow", "native", "tests", "compat", "typescript", "battery"),
+    *("guest", "lint", "workflow", "native", "tests", "compat", "typescript", "mcp", "battery"),
     *("packaging", "other_user", "lab", "knockout", "report"),
 ]
 
@@ -50,6 +50,8 @@ SAME_FOR_EVERY_USER = (
     *("supervisor/tests/sessions/test_browser.py", "worker/tests/test_session_client.py"),
     *("worker/tests/test_call_socket.py", "supervisor/tests/runtimes/test_ordinary_programs.py"),
     "supervisor/tests/runtimes/test_serving_images.py",
+    "worker/tests/mcp_server/test_tools.py",
+    "worker/tests/mcp_server/test_connection.py",
 )
 #: What this run of nox has done. Files in reports/out may be an earlier run's.
 _done: set[str] = set()
@@ -132,6 +134,14 @@ def typescript(session: nox.Session) -> None:
         session.run("npm", "ci", "--no-audit", "--no-fund", silent=True)
         session.run("npm", "run", "build", silent=True)
     session.run("pytest", "-q", "examples")
+
+
+@nox.session
+def mcp(session: nox.Session) -> None:
+    """Uses `hw-sandbox mcp` through the official TypeScript SDK. `tests` does so through the Python one."""
+    with session.chdir(ROOT / "worker/mcp-client"):
+        session.run("npm", "ci", "--no-audit", "--no-fund", "--ignore-scripts", silent=True)
+        session.run("node", "--test", "client.test.js")
 
 
 @nox.session

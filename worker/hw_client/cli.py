@@ -15,7 +15,7 @@ from hw_client import audit_commands, chain_commands, settings
 from hw_client.errors import LedgerError, OperationFailed, WorkerError
 from hw_client.stack import DevelopmentStack, StackError
 from hw_spec import command, destinations
-from hw_spec.errors import InputError
+from hw_spec.errors import InputError, refuse
 
 app = App(
     name="hw-sandbox",
@@ -33,6 +33,14 @@ _POLICY = 'policyVersion = 1\nmode = "development"\ntrustedKeys = ["{}"]\n#v2 al
 def _settings(manifest: Path | None, **numbers: int | None) -> dict[str, str | int]:
     keys = {"manifest": os.path.abspath(manifest) if manifest else None, **numbers}
     return {key: value for key, value in keys.items() if value is not None}
+
+
+def _check_worker_options(url: str, manifest: Path | None, root: Path | None, policy: Path | None) -> None:
+    if url and (manifest or root):
+        option = "--manifest" if manifest else "--root"
+        raise StackError(f"{option} is for a private stack; unset SANDBOX_WORKER_URL, or leave it out.")
+    if policy and not url:
+        raise StackError("No policy can trust a private stack's new key; set SANDBOX_WORKER_URL, or name no policy.")
 
 
 @app.command(usage="Usage: hw-sandbox run [OPTIONS] -- PROGRAM [ARGUMENT]...")
@@ -80,11 +88,7 @@ def run(
     policy = policy or settings.policy_file(os.environ)
     if folder and (inputs or output_dir):
         raise StackError("With --folder, the program has only that folder; leave out --input and --output-dir.")
-    if url and (manifest or root):
-        option = "--manifest" if manifest else "--root"
-        raise StackError(f"{option} is for a private stack; unset SANDBOX_WORKER_URL, or leave it out.")
-    if policy and not url:
-        raise StackError("No policy can trust a private stack's new key; set SANDBOX_WORKER_URL, or name no policy.")
+    _check_worker_options(url, manifest, root, policy)
     if output_dir:
         destinations.check_folder("--output-dir", output_dir)
     # --output-dir is made first, so the dispatch may be saved in it.
@@ -153,6 +157,64 @@ def up(
         else:
             raise StackError("A daemon stopped; the lines above say why.")
     return 0
+
+
+@app.command
+def mcp(
+    *,
+    folder: Path | None = None,
+    output_dir: Path | None = None,
+    runtime: str | None = None,
+    network: Literal["off", "proxy-only"] = "off",
+    credentials: Annotated[list[str] | None, Parameter("--credential", consume_multiple=False)] = None,
+    org: str = "local",
+    manifest: Path | None = None,
+    root: Path | None = None,
+    policy: Path | None = None,
+    ledger: str | None = None,
+) -> int:
+    """Give an agent a sandbox: serve the Model Context Protocol on stdin and stdout.
+
+    Uses the worker at SANDBOX_WORKER_URL with SANDBOX_WORKER_TOKEN and a policy, or else a private development stack.
+
+    Args:
+        folder: Start with a copy of this folder. It is only read.
+        output_dir: Save the agent's changes here. Name the same as --folder to change that in place.
+        runtime: A runtime from the manifest.
+        network: With proxy-only, programs can reach the hosts in the manifest's [egress].
+        credentials: One of the manifest's, which the proxy adds. Needs --network proxy-only. Repeat it for more.
+        org: The org to run as, which decides the credentials that it may ask for.
+        manifest: The manifest for the private stack.
+        root: The sandbox root of the private stack, which holds its images. By default a temporary one.
+        policy: The mode, keys and pins to demand of the worker. By default SANDBOX_POLICY.
+        ledger: An SQLite file or a PostgreSQL URL. By default SANDBOX_LEDGER, or else for a worker the client's own.
+    """
+    from hw_client.mcp_server import extra, front
+
+    extra.require()
+    url = os.environ.get("SANDBOX_WORKER_URL", "")
+    policy = policy or settings.policy_file(os.environ)
+    _check_worker_options(url, manifest, root, policy)
+    if url and not policy:
+        fix = "set SANDBOX_POLICY or --policy. `hw-sandbox up` prints one for development"
+        raise StackError(f"Without a policy, no result of the worker at SANDBOX_WORKER_URL can be verified; {fix}.")
+    if folder and not folder.is_dir():
+        raise refuse("--folder", f"{os.path.abspath(folder)} is not a folder; name one that exists")
+    if output_dir:
+        destinations.check_folder("--output-dir", output_dir)
+    if (status := front.fork_server()) is not None:
+        return status
+    with contextlib.nullcontext() if url else DevelopmentStack(root, settings=_settings(manifest, poolSize=0)) as stack:
+        from hw_client import terminal
+        from hw_client.mcp_server import server
+        from hw_client.mcp_server.local_folders import LocalFolders
+        from hw_client.mcp_server.workspace import Workspace, connect
+
+        if stack:
+            terminal.say("SANDBOX_WORKER_URL is not set, so this uses a private stack in development mode, and its key")
+        fields = {"runtime": runtime, "network": network, "credentials": credentials}
+        client = connect(stack, policy, ledger or os.environ.get("SANDBOX_LEDGER"))
+        return server.serve(Workspace(client, org, fields, LocalFolders(folder, output_dir)))
 
 
 app.command(audit_commands.verify)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -20,16 +19,7 @@ from hw_spec.tree import Entry
 
 #: Each takes an operation of its own.
 _INPUT_FILES_MAX = 20_000
-#: What git on this machine would run, unasked.
-_RUN_BY_GIT = re.compile(r"(^|/)\.git(/(.*/)?(config|config\.worktree|commondir|hooks/(?!.*\.sample$).+))?$")
 _NAMED = 5
-_MAKE_READABLE = """
-import os
-for folder, folders, files in os.walk("."):
-    for name, needed in [(name, 0o500) for name in folders] + [(name, 0o400) for name in files]:
-        if (mode := os.lstat(path := os.path.join(folder, name)).st_mode) & needed != needed:
-            os.chmod(path, mode | needed)
-"""
 
 Say = Callable[[str], None]
 
@@ -132,15 +122,13 @@ class LocalFolder:
                 if failure.result.reason != Reason.FOLDER_UNREADABLE:
                     raise
                 self._say("the program took away its own right to read something; giving it back")
-                run.exec(["python3", "-I", "-c", _MAKE_READABLE])
+                run.exec(["python3", "-I", "-c", folder_sync.MAKE_READABLE])
                 run.export(path, on_progress=show)
 
 
 def _is_obeyed_by_git(folder: Path, path: str) -> bool:
-    """A link can stand in for any part of a repository."""
-    if (folder / path).is_symlink():
-        return ".git" in path.split("/")
-    return bool(_RUN_BY_GIT.search(path)) and not (folder / path).is_dir()
+    place = folder / path
+    return folder_sync.is_obeyed_by_git(path, "l" if place.is_symlink() else "d" if place.is_dir() else "f")
 
 
 def _part_of(total: int, before: int, show: OnProgress) -> OnProgress:

@@ -61,6 +61,11 @@ class SessionCore:
         """The operation's verified result, once the session has ended. It is `ok` only if it was closed."""
         return self._outcome if isinstance(self._outcome, Result) else None
 
+    @property
+    def has_ended(self) -> bool:
+        """Also if its result was lost or rejected."""
+        return self._is_over
+
     async def _open(self) -> None:
         """Raises OperationFailed if the session is denied."""
         await self._dispatcher.require_keys()
