@@ -5,7 +5,6 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchema
 
 from hw_spec.browser import STEPS
-from hw_spec.limits import MIB
 from hw_spec.names import check_relative_path
 from hw_spec.tree import FOLDER_PATH
 
@@ -21,7 +20,10 @@ def _in_folder(path: str) -> str:
 
 
 FolderPath = Annotated[str, Field(max_length=4096), AfterValidator(_in_folder)]
-Content = Annotated[str, Field(max_length=4 * MIB)]
+Content = Annotated[str, Field(max_length=4_000_000)]
+#: These go in one request, whatever their characters are.
+Stdin = Annotated[str, Field(max_length=1_000_000)]
+Excerpt = Annotated[str, Field(max_length=400_000)]
 Seconds = Annotated[float, Field(ge=0.01, le=86_400)]
 Timeout = Annotated[Seconds | None, WithJsonSchema({"type": "number"}), Field(description="Usually 120 by default.")]
 #: A string gets as far as the gate, which records it and says what to send instead.
@@ -50,7 +52,7 @@ class RunProgram(Arguments):
     What the program has started ends with it, so start a server with background=true."""
 
     argv: Argv = Field(description='The program and its arguments, as in ["python3", "-m", "unittest"].')
-    stdin: Content = ""
+    stdin: Stdin = ""
     cwd: FolderPath = "."
     env: dict[str, str] = Field(default_factory=dict, description="Only names that the runtime allows, such as CI.")
     timeout_seconds: Timeout = None
@@ -93,8 +95,8 @@ class EditFile(Arguments):
     """Replace exact text in a file. The rest stays as it is, as do the file's encoding and its line ends."""
 
     path: FolderPath
-    old_text: Content = Field(min_length=1, description="It must be in the file once, unless replace_all is set.")
-    new_text: Content
+    old_text: Excerpt = Field(min_length=1, description="It must be in the file once, unless replace_all is set.")
+    new_text: Excerpt
     replace_all: bool = False
 
 

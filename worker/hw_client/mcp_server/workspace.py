@@ -141,4 +141,4 @@ class Workspace:
 
 async def _call_guest(session: AsyncSession, action: str, request: Mapping[str, object]) -> CallResult:
     # -I keeps the folder's own modules off the import path.
-    return await session.exec(["python3", "-I", "-S", "-c", _GUEST, action], json.dumps(request))
+    return await session.exec(["python3", "-I", "-S", "-c", _GUEST, action], json.dumps(request, ensure_ascii=False))
