@@ -452,6 +452,10 @@ export interface CredentialUse {
   host: string;
   requests: number;
 }
+export interface Denial {
+  syscall: string;
+  count: number;
+}
 export interface EgressHost {
   host: string;
   port: number;
@@ -630,6 +634,9 @@ export interface Result {
   session?: SessionEnd | null;
   runtimeHash?: string | null;
   credentials?: CredentialUse[] | null;
+  denials?: Denial[] | null;
+  finishedAt?: string | null;
+  sequence?: number | null;
   receipt: Envelope;
 }
 export interface ImportCall {
