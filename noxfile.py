@@ -29,6 +29,8 @@ ZIG = (sys.executable, "-m", "ziglang")
 IS_ROOT = os.geteuid() == 0
 AS_ROOT = () if IS_ROOT else ("sudo",)
 ACTIONLINT = "1.7.12"
+#: The versions of Node that are maintained.
+NODE_VERSIONS = ("22", "24", "26")
 #: The report's blockers that mean a fault of the build. The others only say that this machine is no production host.
 BUILD_FAULTS = {
     "probe_escaped",
@@ -83,13 +85,9 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def workflow(session: nox.Session) -> None:
     """actionlint on the GitHub Actions workflow."""
-    prefix = ROOT / ".cache" / f"actionlint-{ACTIONLINT}"
-    if not (prefix / "bin/actionlint").exists():
-        if not shutil.which("micromamba"):
-            session.skip("actionlint comes from conda-forge: put micromamba on PATH")
-        options = ["--yes", "--quiet", "--prefix", str(prefix), "--override-channels", "--channel", "conda-forge"]
-        session.run("micromamba", "create", *options, f"actionlint={ACTIONLINT}", silent=True)
-    session.run(str(prefix / "bin/actionlint"))
+    if not (actionlint := _from_conda_forge(session, "actionlint", ACTIONLINT, "actionlint")):
+        session.skip("actionlint comes from conda-forge: put micromamba on PATH")
+    session.run(actionlint)
 
 
 @nox.session
@@ -132,11 +130,16 @@ def battery(session: nox.Session) -> None:
 
 @nox.session
 def typescript(session: nox.Session) -> None:
-    """Builds the TypeScript example, and runs its tests."""
-    with session.chdir(ROOT / "examples/typescript"):
-        session.run("npm", "ci", "--no-audit", "--no-fund", silent=True)
-        session.run("npm", "run", "build", silent=True)
-    session.run("pytest", "-q", "examples")
+    """Builds the TypeScript client and the example, and runs their tests. Arguments after -- go to pytest."""
+    for folder in ("worker/typescript", "examples/typescript"):
+        with session.chdir(ROOT / folder):
+            session.run("npm", "ci", "--no-audit", "--no-fund", silent=True)
+            session.run("npm", "run", "build", silent=True)
+    nodes = [path for version in NODE_VERSIONS if (path := _from_conda_forge(session, "nodejs", version, "node"))]
+    if not nodes:
+        session.warn("only the Node on PATH is tested; the others come from conda-forge, so put micromamba on PATH")
+    tests = ("examples", "worker/typescript/tests", *session.posargs)
+    session.run("pytest", "-q", *tests, env={"HUMANWORK_TEST_NODES": os.pathsep.join(nodes)})
 
 
 @nox.session
@@ -293,6 +296,17 @@ def _as_root(session: nox.Session, *argv: str, success_codes: tuple[int, ...] = 
         )
     finally:
         session.run(*AS_ROOT, "chown", "-R", f"{os.getuid()}:{os.getgid()}", str(OUT), log=False)
+
+
+def _from_conda_forge(session: nox.Session, package: str, version: str, program: str) -> str | None:
+    """The program's path in .cache. None if it is not there, and there is no micromamba to fetch it."""
+    prefix = ROOT / ".cache" / f"{package}-{version}"
+    if not (path := prefix / "bin" / program).exists():
+        if not shutil.which("micromamba"):
+            return None
+        options = ["--yes", "--quiet", "--prefix", str(prefix), "--override-channels", "--channel", "conda-forge"]
+        session.run("micromamba", "create", *options, f"{package}={version}", silent=True)
+    return str(path)
 
 
 def _gather(session: nox.Session) -> None:

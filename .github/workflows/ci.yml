@@ -20,7 +20,7 @@ jobs:
           persist-credentials: false
           fetch-depth: 0 # compat runs the released commit
       - uses: mamba-org/setup-micromamba@v2
-      - run: ./dev test -s lint workflow native tests compat typescript packaging other_user
+      - run: ./dev test -s lint workflow native tests compat typescript mcp packaging other_user
 
   # The battery on the runner and in the QEMU lab. Red when a probe escapes.
   reports:

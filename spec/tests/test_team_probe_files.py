@@ -60,7 +60,8 @@ def test_no_contract_is_passed_over(team_probe):
     (below / "deep.toml").rename(below / "deep.TOML")
     (below / "loop").symlink_to("..")
     (below / "._deep.toml").write_bytes(b"\0\5")
-    assert load(folder := team_probe()).keys() == {"team.own", "team.deep"}
+    folder = team_probe()
+    assert load(folder).keys() == {"team.own", "team.deep"}
     os.mkfifo(folder / "pipe.toml")
     with pytest.raises(InputError, match="not a regular file"):
         load(folder)

@@ -31,7 +31,7 @@ interface Row extends OperationIds {
   violations: Violation[] | null;
   stdoutBytes: number | null;
   stderrBytes: number | null;
-  payloadMetadata: { request: metadata.Metadata; result?: metadata.Metadata };
+  payloadMetadata: { request: metadata.Metadata; result: metadata.Metadata | null };
 }
 
 export interface OperationRow extends Row, Copied<Result, (typeof OF_A_RESULT)[number]> {
@@ -67,7 +67,7 @@ const copied = (names: readonly string[], from: Json = {}): Json =>
 
 function pendingColumns(args: Json) {
   const blank = copied(["reason", "settledAt", "violations", "stdoutBytes", "stderrBytes"]);
-  return { ...blank, outcome: "pending", payloadMetadata: { request: metadata.measure(args) } };
+  return { ...blank, outcome: "pending", payloadMetadata: { request: metadata.measure(args), result: null } };
 }
 
 export function pendingRow(dispatch: Dispatch, dispatchHash: string, worker: string): OperationRow {
@@ -100,7 +100,7 @@ export function refusalRow(request: Json, error: InputError, worker: string): Op
     outcome: "blocked",
     reason: error instanceof Refusal ? error.reason : "gate_invalid",
     settledAt: now(),
-    payloadMetadata: { request: metadata.ofRefusal(request?.args, error.faults) },
+    payloadMetadata: { request: metadata.ofRefusal(request?.args, error.faults), result: null },
   };
 }
 

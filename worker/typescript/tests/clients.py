@@ -73,7 +73,7 @@ class PythonClient(contextlib.ExitStack):
     def call(self, target, method, args, options, name):
         self._shown = []
         args = [self._native(each) for each in args]
-        options = {to_snake(key): self._native(each) for key, each in options.items()}
+        options = {to_snake(key).replace("sha_256", "sha256"): self._native(each) for key, each in options.items()}
         try:
             outcome = {"value": _described(self._perform(target, method, args, options, name))}
         except Exception as error:

@@ -138,7 +138,10 @@ def events(*pieces, has_result=True):
     """These events of stdout, and then the true result. A piece that is text is sent as the event's data."""
 
     def step(turn):
-        texts = [each if isinstance(each, str) else json.dumps({"base64": base64.b64encode(each).decode()}) for each in pieces]
+        texts = [
+            each if isinstance(each, str) else json.dumps({"base64": base64.b64encode(each).decode()})
+            for each in pieces
+        ]
         data = "".join(f": alive\r\n\r\nevent: stdout\r\ndata: {text}\r\n\r\n" for text in texts).encode()
         turn.answer(200, data + (b"event: result\ndata: %b\n\n" % turn.ask() if has_result else b""), EVENT_STREAM)
 

@@ -28,7 +28,9 @@ class Ref:
     path: str
 
     def of(self, values):
-        return functools.reduce(lambda at, step: at[int(step) if step.isdigit() else step], self.path.split("."), values)
+        return functools.reduce(
+            lambda at, step: at[int(step) if step.isdigit() else step], self.path.split("."), values
+        )
 
 
 class Has(str):

@@ -27,7 +27,7 @@ UNEVEN_CALLS = {"read", "list", "export", "import", "input", "wait", "start", "s
 def comparable(row):
     row = {name: value is None if name in UNREPEATABLE else value for name, value in row.items() if name != "id"}
     if row.get("op") in ("folder_import", "folder_export"):  # two tars of one folder may differ in length
-        row["payloadMetadata"] = {part: [*sorted(shape)] for part, shape in row["payloadMetadata"].items()}
+        row["payloadMetadata"] = {part: sorted(shape or ()) for part, shape in row["payloadMetadata"].items()}
     if row["outcome"] == "cancelled":
         row["stdoutBytes"] = row["stderrBytes"] = None
     return row
@@ -59,5 +59,6 @@ def test_both_clients_pass(name, stack, relay, node, policy, tmp_path):
     with Ledger(tmp_path / "ledger") as ledger, PythonClient(ledger) as python:
         stored = play("python", lambda: python)
     handed = play("typescript", lambda: TypeScriptClient(node))
-    assert [*map(comparable, handed)] == [*map(comparable, stored)]
+    for ours, theirs in zip(handed, stored, strict=True):
+        assert comparable(ours) == comparable(theirs)
     assert [fault for row in handed if "op" in row for fault in as_stored(row).faults(keys)] == []
