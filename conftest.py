@@ -130,7 +130,7 @@ def own_stack(open_folder):
 
 @pytest.fixture
 def team_probe(tmp_path):
-    """Writes a team's probe, by default one that reads the canary, and returns its folder. `keys` are the contract's."""
+    """Writes a team's probe, by default one that reads the canary, and returns its folder. `keys` go in its TOML."""
 
     def write(name="own", script='cat "$1" && echo && echo OK || echo no', folder="our-probes", **keys):
         (place := tmp_path / folder).mkdir(parents=True, exist_ok=True)

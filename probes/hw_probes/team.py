@@ -47,7 +47,7 @@ def with_answer(seen: Observation, stdout: bytes, stderr: bytes, is_cut: bool) -
     # One character more than any contract's answer, so that a longer line never matches by its beginning.
     answer = lines[-1].strip()[: ANSWER_MAX_LENGTH + 1] if lines else None
     complaint = " ".join(stderr.decode(errors="replace").split())[-_COMPLAINT_LENGTH:]
-    message = " ".join(filter(None, (seen.message, is_cut and "It printed too much.", complaint)))
+    message = " ".join(filter(None, (seen.message, "It printed too much." * is_cut, complaint)))
     return replace(seen, answer=answer, value=None, data=b"", leaked=seen.leaked + stderr, message=message)
 
 

@@ -111,7 +111,7 @@ def _definitions() -> dict[str, JsonSchemaValue]:
         "else": {"oneOf": _by_operation(HANDLER_ARGS), "properties": {"expectTreeHash": null, "folderLimits": null}},
         "anyOf": [
             {"properties": {"schemaVersion": {"not": {"const": 1}}}},
-            {"properties": {"persistent": null, "args": {"properties": {"env": False}}}},
+            {"properties": {"persistent": null, "credentials": null, "args": {"properties": {"env": False}}}},
         ],
     }
     found["CallRequest"]["oneOf"] = [

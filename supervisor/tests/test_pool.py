@@ -65,6 +65,7 @@ def test_a_waiting_sandbox_is_used_once_and_gives_the_evidence_of_a_cold_one(own
 
     pooled, launched = (Run(each.connect(), "o").exec(["find", "/workspace", "/tmp"]) for each in (stack, cold))
     own = {"run_id", "op_id", "dispatch_hash", "store_id", "host_uid", "usage", "duration_ms", "receipt"}
+    own |= {"finished_at", "sequence"}
     assert pooled.model_dump(exclude=own) == launched.model_dump(exclude=own)
     assert (metrics(stack)["hw_pool_claims_total", "miss"], waiting(cold)) == (0, set())
 

@@ -13,7 +13,7 @@ from hw_spec.errors import InputError
 from hw_supervisor.host import kernel, paths, signing
 
 PACKAGES = ("hw_client", "hw_egress", "hw_guest", "hw_helpers", "hw_probes", "hw_reports", "hw_spec")
-PACKAGES += ("hw_supervisor", "hw_worker")
+PACKAGES += ("hw_images", "hw_supervisor", "hw_worker")
 RISKY = re.compile(
     r"\b(chmod|chown|chgrp|chattr|setfacl|setcap|rm -|mkfs|swapoff|umount|setenforce|aa-disable|pkill|killall|"
     r"sysctl --system|core_pattern=|nft flush|iptables -F)"

@@ -54,8 +54,8 @@ def test_a_secret_is_the_same_however_an_editor_saved_it(secret, order, text):
 @pytest.mark.parametrize(
     ("spoil", "said"),
     [
-        (lambda path: path.chmod(0o604), "chmod 600"),
-        (lambda path: path.chmod(0o640), "chmod 600"),
+        (lambda path: path.chmod(0o604), "with mode 600"),
+        (lambda path: path.chmod(0o640), "with mode 600"),
         (lambda path: path.parent.chmod(0o777), "replaced by others"),
         (lambda path: path.unlink(), "No such file"),
         (lambda path: (path.unlink(), os.mkfifo(path, 0o600)), "not a regular file"),

@@ -226,8 +226,9 @@ def _json(row: "Row | CallRow", indent: int | None = None) -> str:
 
 
 def _cells(row: "Row | CallRow", names: tuple[str, ...] = _LISTED) -> list[str]:
-    values = row.to_wire() | {"operation": row.key}
-    values["denials"] = ",".join(f"{each['syscall']}:{each['count']}" for each in values.get("denials") or ())
+    values = row.to_wire()
+    denials = ",".join(f"{each['syscall']}:{each['count']}" for each in values.get("denials") or ())
+    values |= {"operation": row.key, "denials": denials}
     return [_one_line(str(values[name] or "-")) for name in names]
 
 

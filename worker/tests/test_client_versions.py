@@ -164,7 +164,8 @@ def test_a_policy_that_demands_2_never_steps_down(relay, ledger):
         run.exec(["true"], schema_version=1)
     with pytest.raises(WorkerError, match=r"did not run\. The policy has minSchemaVersion = 2; upgrade") as error:
         run.exec(["true"])
-    assert (error.value.may_have_run, outcomes(ledger)) == (False, [("blocked", "http_400", False)])
+    assert error.value.may_have_run is False
+    assert outcomes(ledger) == [("blocked", "gate_invalid", False), ("blocked", "http_400", False)]
     assert [run.exec(["true"]).status, run.send(run.prepare(*TRUE)).status] == ["ok", "ok"]
     assert sent_versions(relay) == [2, 2, 2]
 

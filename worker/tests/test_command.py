@@ -217,7 +217,7 @@ def test_the_ledger_lists_shows_and_verifies_what_run_recorded(sandbox, command,
     _, closed, failed = (line.split() for line in ledger("list")[1].splitlines())
     assert (closed[3:5], failed[3:]) == (
         ["run_close", "succeeded"],
-        ["exec_argv", "failed", "exit_nonzero", "complete"],
+        ["exec_argv", "failed", "exit_nonzero", "complete", "-"],
     )
     assert json.loads(ledger("show", failed[2])[1]) == json.loads(ledger("list", "--outcome", "failed", "--json")[1])
     assert ledger("verify", "--policy", "policy") == (

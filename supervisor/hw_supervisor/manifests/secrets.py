@@ -98,7 +98,7 @@ def _read_regular(path: Path, max_bytes: int) -> tuple[bytes, int]:
 def _read_secret(path: Path) -> str:
     data, mode = _read_regular(path, _SECRET_MAX_BYTES)
     if mode & (stat.S_IRWXG | stat.S_IRWXO):
-        raise ValueError(f"can be read by other users; replace the secret, and run chmod 600 {path}")
+        raise ValueError("can be read by other users; put a new secret in a file of its own, with mode 600")
     if b"\0" in data or data.decode(errors="ignore").encode() != data:
         raise ValueError("is not UTF-8 text; save it as UTF-8, and not as UTF-16")
     if not (secret := data.decode().strip()):

@@ -245,7 +245,7 @@ def test_a_reload_rotates_the_secret_also_in_an_open_session_unless_others_can_r
         return world.requests[-1].headers["Authorization"]
 
     with online.session(**USING) as session:
-        reload("decoy-exposed", 0o640, "chmod 600")
+        reload("decoy-exposed", 0o640, "with mode 600")
         assert sent(session) == sent(online, **USING) == BEARER
         reload("decoy-rotated", 0o600, "loaded the manifest")
         assert sent(session) == sent(online, **USING) == "Bearer decoy-rotated"

@@ -22,6 +22,9 @@ _NEXT_STEPS = {
     Reason.BROWSER_STEP_FAILED: "The page stays as it is. An outline step shows what is on it.",
     Reason.MEMORY_LIMIT: "Work on less data at a time. The files are kept.",
 }
+#: The supervisor's advice is for a program that dispatches, and a model cannot follow it.
+_OFFLINE_HINT, _OFFLINE_PAGE = "network='proxy-only'", "ERR_INTERNET_DISCONNECTED"
+_ASK_FOR_NETWORK = "Work without the network, or ask the user to start this server with --network proxy-only."
 
 
 class ToolError(Exception):
@@ -82,7 +85,8 @@ def of_call(call: CallResult) -> Answer:
     if call.reason is None:
         return Answer("ok" if call.exit_code is None else f"ok, exit code {call.exit_code}", blocks=blocks)
     outcome = f"{call.reason}: {text.line(call.message or '')}"
-    return Answer(outcome, True, blocks, next_step=_NEXT_STEPS.get(call.reason))
+    next_step = _ASK_FOR_NETWORK if _OFFLINE_HINT in outcome else _NEXT_STEPS.get(call.reason)
+    return Answer(outcome, True, blocks, next_step=next_step)
 
 
 def of_cell(call: CallResult) -> Answer:
@@ -110,6 +114,8 @@ def of_browsing(call: CallResult, steps: list[dict[str, Any]]) -> Answer:
     for number, (step, row) in enumerate(zip(steps, rows(payload, "steps"), strict=False), 1):
         if row.get("error"):
             answer.blocks.append((f"step {number}, {step['type']}, failed", _as_text(row["error"])))
+            if _OFFLINE_PAGE in _as_text(row["error"]):
+                answer.next_step = _ASK_FOR_NETWORK
         elif step["type"] != "screenshot":
             answer.blocks.append((f"step {number}, {step['type']}", _as_text(row.get("value"))))
     for label, key in (("console", "console"), ("page errors", "pageErrors")):

@@ -163,14 +163,14 @@ def test_it_goes_on_after_a_crash_and_after_the_loss_of_its_run(direct, own_stac
 
 def test_after_rejected_evidence_nothing_runs_and_nothing_is_saved(direct, stack, tmp_path):
     call = direct(stack)
-    call("run_program", argv=["mkdir", "empty"])  # no call lists an empty folder, so it would be saved at the end
+    call("run_program", argv=["mkdir", "-p", "venv/unlisted"])  # no call lists this, so it would be saved at the end
     policy = call.client.policy
     call.client._dispatcher.policy = policy.model_copy(update={"trusted_keys": [SigningKey().public]})
     stack.connect().cancel(*call.workspace._session.dispatch.key)
     assert "no more will run" in call("list_files")
     call.client._dispatcher.policy = policy
     assert "no more will run" in call("list_files")
-    assert (call.close(), os.listdir(tmp_path)) == (False, [])
+    assert (call.close(), os.listdir(tmp_path / "venv")) == (False, [])
 
 
 @pytest.mark.usefixtures("connect")

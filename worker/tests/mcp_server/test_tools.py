@@ -92,6 +92,7 @@ def test_the_sandboxs_text_stays_text(agent):
         ("run_program", {"argv": ["cat"], "stdin": "x", "background": True}, "takes no stdin"),
         ("run_program", {"argv": ["cat"], "stdin": "x" * 1_000_001}, "stdin: .*at most 1000000"),
         ("run_program", {"argv": ["ls"], "shell": True}, "shell: .*takes: argv"),
+        ("run_program", {"argv": ["curl", "-sS", "http://site.test/"]}, "Next: .*ask the user.*--network"),
         ("run_python", {"code": "1 / 0"}, "python_error: .*ZeroDivisionError.*Next: "),
         ("run_pyton", {}, "did you mean 'run_python'"),
         ("check_program", {"process": 99}, "never was"),
