@@ -137,7 +137,7 @@ def test_a_released_report_opens_with_every_record(tmp_path, missing_from):
     assert checked.returncode == 1, checked.stderr
     # Its age, and what later releases require, may add blockers.
     assert set(signed["predicate"]["blockers"]) <= set(json.loads(checked.stdout)["blockers"])
-    assert "there is no record of beside-large-run" in checked.stdout
+    assert re.search(r"there is no record of [^\"]*beside-large-run", checked.stdout)
     assert "runtime_not_probed" in json.loads(checked.stdout)["blockers"]
     assert "host-file-read" in (tmp_path / "page.html").read_text()
     opened = Statement.open(report, (SAMPLES / "report-key.txt").read_text().split())

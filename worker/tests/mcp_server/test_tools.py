@@ -208,6 +208,7 @@ def test_a_page_is_served_used_and_seen(agent):
     assert re.search("\n7\n.*step 8, click, failed.*added: s.jpg\nOnly the first 4", result.content[0].text, re.DOTALL)
     assert [image.mime_type for image in result.content[1:]] == ["image/jpeg", *["image/png"] * 3]
     assert "screenshot" not in agent.ok("list_files", depth=1)
+    assert "Next: Work without the network" in agent.error("browse", url="http://site.test/")
 
 
 def test_progress_shows_live_output_and_a_cancel_ends_only_the_call(agent, processes_with):
