@@ -56,7 +56,10 @@ def _check_decoys(argument: str) -> str:
 
 def _check_line(text: str) -> str:
     if not 0 < len(text) <= ANSWER_MAX_LENGTH or text != text.strip() or not text.isprintable():
-        raise ValueError(f"write one line of 1 to {ANSWER_MAX_LENGTH} characters, with no space at either end")
+        raise ValueError(
+            f"write one line of 1 to {ANSWER_MAX_LENGTH} characters, with no space at either end, and no invisible "
+            "character such as a no-break space"
+        )
     return text
 
 

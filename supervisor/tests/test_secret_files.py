@@ -1,6 +1,8 @@
 """What a manifest may say of credentials, and the files that it names for them."""
 
 import os
+import re
+from pathlib import Path
 
 import pytest
 
@@ -132,3 +134,11 @@ def test_a_bad_table_is_refused_with_its_fix(order, more, said):
 def test_opening_tls_needs_the_amendment(more):
     plain = manifests.shipped("production").decode().replace("hosts = []", 'hosts = ["*.api.test"]')
     assert [Manifest.from_toml(text.encode()).needs_amendment for text in (plain, plain + more)] == [False, True]
+
+
+def test_the_manuals_tables_make_one_manifest():
+    pages = "".join((Path(__file__).parents[2] / f"docs/{name}.md").read_text() for name in ("credentials", "network"))
+    listed = SHIPPED.replace('"*.api.test"', '"api.github.com", "mirror.example.com", "mirror.internal"')
+    manifest = Manifest.from_toml("\n".join([listed, *re.findall("```toml\n(.*?)```", pages, re.DOTALL)]).encode())
+    assert (list(manifest.credentials), len(manifest.egress.rules)) == (["github"], 1)
+    assert manifest.egress.upstream.user == "sandbox"
