@@ -170,6 +170,7 @@ def test_after_rejected_evidence_nothing_runs_and_nothing_is_saved(direct, stack
     assert "no more will run" in call("list_files")
     call.client._dispatcher.policy = policy
     assert "no more will run" in call("list_files")
+    call.workspace._session = None  # it would raise the rejection again, and so hide whether the connection remembers
     assert (call.close(), os.listdir(tmp_path / "venv")) == (False, [])
 
 
