@@ -193,7 +193,7 @@ def test_the_python_runtime_can_execute_only_python(python):
     source = "import subprocess, sys; subprocess.run([sys.executable, '-c', 'print(1)']); subprocess.run(['sh'])"
     result = python(source, runtime="python")
     assert result.stdout == "1\n"
-    assert "PermissionError" in result.stderr
+    assert ("FileNotFoundError" if result.runtime_hash else "PermissionError") in result.stderr  # an image has no shell
 
 
 def test_an_allowed_program_that_the_host_lacks_has_its_own_reason(own_stack):
