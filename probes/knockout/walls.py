@@ -112,7 +112,8 @@ def _user_namespace(scratch: Path) -> None:
         ("--disable-userns", ""),
         # What bwrap makes is now root's, so it needs modes that let the leased uid in.
         ("--size", "--perms 1777 --size"),
-        ("--proc /proc", f"--dir /runtime --dir /workspace --dir {scratch}/overlay --proc /proc"),
+        ("--proc /proc", "--dir /runtime --dir /workspace --dir /var --proc /proc"),
+        ("--ro-bind etc /etc", f"--dir {scratch}/overlay --ro-bind etc /etc"),
         ("--uid 1000 --gid 1000", "--cap-add CAP_SETUID --cap-add CAP_SETGID"),
     )
 
