@@ -110,15 +110,15 @@ def test_a_client_that_vanishes_ends_its_session(stack, mark, eventually, proces
 
 
 @pytest.mark.parametrize("daemon", ["worker", "supervisor"])
-def test_a_drain_ends_idle_sessions_and_lets_a_call_end_first(own_stack, eventually, processes_with, daemon):
+def test_a_drain_ends_idle_sessions_and_lets_a_call_end_first(own_stack, mark, eventually, processes_with, daemon):
     stack = own_stack(drainSeconds=600)
     run = stack.connect().run("acme")
     idle, busy = run.session(), run.session()
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(
-            busy.python, "import os, subprocess; os.mkfifo('f'); subprocess.run(['cat', 'f', '--', 'drained-mark'])"
+            busy.python, f"import os, subprocess; os.mkfifo('f'); subprocess.run(['cat', 'f', '--', '{mark}'])"
         )
-        (pid,) = eventually(lambda: processes_with("drained-mark"))
+        (pid,) = eventually(lambda: processes_with(mark))
         stack.processes[daemon].terminate()
         assert (eventually(lambda: idle.result).status, busy.result) == ("cancelled", None)
         subprocess.run(["kill", str(pid)], check=True)
