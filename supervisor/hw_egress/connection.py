@@ -173,7 +173,9 @@ class Connection:
 
     async def _serve_opened(self, received: bytes) -> None:
         if is_secure := bool(received) and is_tls(received[0]):
+            self.refusal = "tls_failed"  # the operation may end before its client's alert has been read
             self._client, received = await self._service.tls.accept(self._client, received), b""
+            self.refusal = None
         self._speaks_http = True
         while exchange := await self._read_request(received):
             await self._forward(exchange, self._path_in_tunnel(exchange, is_secure), is_secure, is_in_tunnel=True)

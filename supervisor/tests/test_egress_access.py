@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import socket
 import ssl
 
 import h11
@@ -11,7 +12,9 @@ from hypothesis import strategies as st
 
 from hw_egress import messages, paths
 from hw_egress.access import Access
-from hw_egress.dial_line import Destination
+from hw_egress.client_hello import is_tls
+from hw_egress.connection import Connection
+from hw_egress.dial_line import Destination, Dialled
 from hw_egress.dialer import Dialer
 from hw_egress.masking import FrameMask, Mask
 from hw_egress.rules import ProxyRules, Refused
@@ -19,6 +22,7 @@ from hw_egress.service import Service
 from hw_egress.tls import Contexts
 from hw_egress.upstream_proxy import UpstreamProxy
 from hw_spec.egress import EgressPolicy
+from hw_supervisor.network import authority
 
 SECRET = "decoy-0123456789"
 UPSTREAM = {"url": "http://127.0.0.1:1", "user": "worker", "directHosts": []}
@@ -149,3 +153,34 @@ def test_the_dialer_trusts_nothing_that_its_proxy_has_checked(host, port, reason
 def test_a_proxy_cannot_aim_the_upstream_password_at_another_host_or_have_it_echoed(line):
     with pytest.raises(Refused):
         UpstreamProxy(UPSTREAM).opening(Destination("api.test", 80, line))
+
+
+def test_an_operation_that_ends_before_the_proxy_has_read_its_clients_alert_still_shows_tls_failed():
+    async def refusal(client, accepted, upstream):
+        async def dial(wanted):
+            return Dialled(upstream)
+
+        rules = ProxyRules.from_wire(EgressPolicy.from_wire({"hosts": ["api.test"]}).to_wire())
+        contexts = Contexts(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), authority.issue(["api.test"], 1000)[1])
+        served = Connection(accepted, Service(rules, access(api={}), contexts, dial))
+        serving, receive = asyncio.create_task(served.serve()), asyncio.get_running_loop().sock_recv
+        client.sendall(b"CONNECT api.test:443 HTTP/1.1\r\nHost: api.test\r\n\r\n")
+        assert b" 200 " in await receive(client, 4096)
+        tls = ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), hello := ssl.MemoryBIO(), False, "api.test")
+        with pytest.raises(ssl.SSLWantReadError):
+            tls.do_handshake()
+        client.sendall(hello.read())
+        assert is_tls((await receive(client, 4096))[0])
+        serving.cancel()
+        await asyncio.wait([serving])
+        return served.refusal
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()) as client,
+        listener.accept()[0] as accepted,
+        socket.socket() as upstream,
+    ):
+        for end in (client, accepted):
+            end.setblocking(False)
+        assert asyncio.run(refusal(client, accepted, upstream)) == "tls_failed"
