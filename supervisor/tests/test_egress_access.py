@@ -1,4 +1,4 @@
-"""Which request gets which credential, and what an answer may show. Nothing here opens a socket."""
+"""The proxy's parts with no sandbox: which request gets which credential, what is refused, what an answer may show."""
 
 import asyncio
 import base64
@@ -160,9 +160,8 @@ def test_an_operation_that_ends_before_the_proxy_has_read_its_clients_alert_stil
         async def dial(wanted):
             return Dialled(upstream)
 
-        rules = ProxyRules.from_wire(EgressPolicy.from_wire({"hosts": ["api.test"]}).to_wire())
         contexts = Contexts(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), authority.issue(["api.test"], 1000)[1])
-        served = Connection(accepted, Service(rules, access(api={}), contexts, dial))
+        served = Connection(accepted, Service(policy(hosts=["api.test"]), access(api={}), contexts, dial))
         serving, receive = asyncio.create_task(served.serve()), asyncio.get_running_loop().sock_recv
         client.sendall(b"CONNECT api.test:443 HTTP/1.1\r\nHost: api.test\r\n\r\n")
         assert b" 200 " in await receive(client, 4096)
