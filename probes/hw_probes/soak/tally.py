@@ -100,9 +100,11 @@ class Tally:
         `asked_at` is when the copy of the dispatch that got this result was sent.
         """
         sent, seen, outcome = self.sent[result.op_id], self.witness.of(result.op_id), Outcome.of(result)
-        found = list(truth.false_cleanup(result, seen, self.root.joinpath("runs", *result.key).exists()))
-        # After one copy was refused, another may have been judged afresh and have run.
-        if seen and (outcome.is_final or sent.copies <= 1 or seen.started_by < asked_at):
+        has_slot = self.root.joinpath("runs", *result.key).exists()
+        # After one copy was refused, another may have been judged afresh, and may have run or be running.
+        is_the_only_one = outcome.is_final or sent.copies <= 1
+        found = list(truth.false_cleanup(result, seen, has_slot)) if is_the_only_one else []
+        if seen and (is_the_only_one or seen.started_by < asked_at):
             found += truth.false_ending(result, seen, sent.at)
         overlapped = self.faults_since(sent.at)
         with self._mutex:

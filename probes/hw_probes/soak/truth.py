@@ -64,4 +64,4 @@ def false_cleanup(result: Result, seen: Sighting | None, has_slot: bool) -> Iter
     if result.cleanup.process_tree_reaped and seen and seen.is_running:
         yield "cleanup: it signs processTreeReaped, but a process of it still runs"
     if result.cleanup.workspace_torn_down and has_slot:
-        yield "cleanup: it signs workspaceTornDown, but its folder is still there"
+        yield f"cleanup: it ended {ending_of(result)} and signs workspaceTornDown, but its folder is still there"
