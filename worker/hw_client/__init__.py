@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from hw_client.errors import FileUnconfirmed as FileUnconfirmed
     from hw_client.errors import IdsTaken as IdsTaken
     from hw_client.errors import LedgerError as LedgerError
+    from hw_client.errors import MayHaveRunTwice as MayHaveRunTwice
     from hw_client.errors import OperationFailed as OperationFailed
     from hw_client.errors import SessionEnded as SessionEnded
     from hw_client.errors import TreeUnconfirmed as TreeUnconfirmed
@@ -47,6 +48,7 @@ else:
         "InputError": "hw_spec.errors",
         "Ledger": "hw_client.ledger",
         "LedgerError": "hw_client.errors",
+        "MayHaveRunTwice": "hw_client.errors",
         "OperationFailed": "hw_client.errors",
         "Policy": "hw_spec.policy",
         "Process": "hw_client.session",

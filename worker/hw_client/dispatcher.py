@@ -7,12 +7,13 @@ import contextlib
 import json
 import logging
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hw_client import gate, settings, versions
-from hw_client.errors import IdsTaken, LedgerError, WorkerError
+from hw_client.errors import IdsTaken, LedgerError, MayHaveRunTwice, WorkerError
 from hw_client.exchanges import PATIENCE_SECONDS, Delivery, Exchange
 from hw_client.refusals import RefusalRecorder
 from hw_client.sender import SMALL_ANSWER_BYTES, Attempts, Call, Sender
@@ -40,6 +41,8 @@ _HEALTH_SECONDS = 60
 _ABANDON_SECONDS = 5
 #: About what a small JSON value costs once it is parsed.
 _BYTES_PER_VALUE = 64
+#: The other operations change nothing but their own worker's files.
+_RUN_PROGRAMS = ("exec_argv", "browser_action", "session")
 
 _log = logging.getLogger("hw_client")
 
@@ -161,7 +164,14 @@ class Dispatcher:
             raise
         if ledger:
             await self.waiter.call(_record, ledger, delivery.hash, delivery.attempts, result, None)
+        if (may_have_run_before or delivery.attempts.not_refused > 1) and self._could_run_elsewhere(delivery):
+            warnings.warn(MayHaveRunTwice(result), stacklevel=1)
         return result
+
+    def _could_run_elsewhere(self, delivery: Delivery) -> bool:
+        """One worker never runs a dispatch twice, and only the worker that has its storeId runs one that has that."""
+        is_fleet = len(self.policy.trusted_keys) > 1 or delivery.attempts.met_a_balancer
+        return is_fleet and not delivery.dispatch.store_id and delivery.dispatch.op in _RUN_PROGRAMS
 
     def _explained(self, error: WorkerError, dispatch: Dispatch, result: Result | None) -> WorkerError:
         """Adds the dispatch to an error, and advice where the worker's own words would mislead."""

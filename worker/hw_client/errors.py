@@ -63,6 +63,21 @@ class CallFailed(OperationFailed):
         super().__init__(result)  # type: ignore[arg-type]
 
 
+class MayHaveRunTwice(RuntimeWarning):
+    """A run's first dispatch was sent again, and another worker of the fleet may have run it too. `result` is true."""
+
+    def __init__(self, result: "Result") -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        name = f"{self.result.org_id}/{self.result.run_id}/{self.result.op_id}"
+        return (
+            f"{name} may have run twice: it was sent again after an attempt with no result, and no storeId tied it to "
+            "one worker. To rule that out, begin each run with a file operation, such as run.list()."
+        )
+
+
 class LedgerError(Exception):
     """The ledger could not be opened, read or written."""
 

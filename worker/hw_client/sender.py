@@ -68,6 +68,8 @@ class Attempts:
     sent: int = 0
     #: Those of them that were answered with a 4xx. After any other end, the operation may have run.
     refused: int = 0
+    #: Whether one was answered with a status that only a load balancer gives.
+    met_a_balancer: bool = False
 
     @property
     def not_refused(self) -> int:
@@ -98,6 +100,7 @@ class Sender:
             except ErrorResponse as response:
                 error, cause = self._explain(response), f"status {response.status}"
                 is_temporary, retry_after = response.status in retry.STATUSES, response.retry_after
+                attempts.met_a_balancer |= response.status in (502, 504)
                 if 400 <= response.status < 500:
                     attempts.refused += 1
                     began = time.monotonic()  # a long wait in a queue is no progress, and opens no new window

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import aiohttp
 import pytest
 
-from hw_client import AsyncClient, Client, EvidenceRejected, WorkerError
+from hw_client import AsyncClient, Client, EvidenceRejected, MayHaveRunTwice, WorkerError
 from hw_client.transport import Response
 from hw_spec.limits import MIB
 from hw_spec.service import Problem
@@ -350,3 +350,26 @@ def test_the_client_works_until_the_program_ends_and_leaves_in_silence(stack):
     argv = [sys.executable, "-c", LATE_CALLS, stack.url.replace("127.0.0.1", "localhost"), stack.token]
     done = subprocess.run(argv, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout, done.stderr) == (0, "after main\nTrue\n", "")
+
+
+@pytest.mark.parametrize(
+    ("is_fleet", "status", "is_first", "op", "warns"),
+    [
+        (True, 503, True, "exec", True),
+        (False, 502, True, "exec", True),
+        (False, 503, True, "exec", False),
+        (True, 429, True, "exec", False),
+        (True, 502, False, "exec", False),
+        (True, 502, True, "list", False),
+    ],
+)
+def test_a_program_that_another_worker_may_have_run_too_is_warned_of(
+    relay, stack_policy, recwarn, is_fleet, status, is_first, op, warns
+):
+    relay.policy = relay.policy if is_fleet else stack_policy
+    run = relay.client(retry_seconds=30).run("o")
+    if not is_first:
+        run.write("a", b"")
+    relay.script.append(relay.refuse(status))
+    result = run.exec(["true"]) if op == "exec" else run.list()
+    assert [each.message.result for each in recwarn if each.category is MayHaveRunTwice] == [result] * warns

@@ -5,16 +5,20 @@ import contextlib
 import hashlib
 import itertools
 import json
+import os
 import re
 import secrets
 import signal
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from hw_client.client import Client
+from hw_client.errors import MayHaveRunTwice
 from hw_client.run import Run
 from hw_spec.policy import Policy
 from hw_spec.service import CANCEL_ROUTE, DOWNLOAD_ROUTE, EVENT_STREAM, OPS_ROUTE, UPLOAD_ROUTE, Problem
@@ -124,10 +128,36 @@ def test_runs_stay_put_when_workers_join_and_leave_and_over_a_reload(fleet, work
     # For its first five seconds HAProxy waits to be taught, and teaches nobody.
     eventually(lambda: int(re.search(r" flags=(\w+)", balancer.ask("show peers"))[1], 16) & 3 == 3)
     lines = (deploy / "haproxy.cfg").read_text().splitlines(keepends=True)
+    lines[-3] = lines[-3].replace("\n", " weight 0\n")  # the way to take a worker out that outlasts a reload
     (balancer.folder / "reordered.cfg").write_text("".join([*lines[:-3], *reversed(lines[-3:])]))
     balancer.load(balancer.folder / "reordered.cfg")
-    eventually(lambda: list(balancer.checks().values()) == ["UP"] * 3)
+    eventually(lambda: balancer.checks() == {"worker-1": "DRAIN", "worker-2": "UP", "worker-3": "UP"})
     assert all(map(is_whole, runs))
+    before = set((workers[0].root / "stores/acme").iterdir())
+    runs_on(balancer, workers[1:], each=10)
+    assert set((workers[0].root / "stores/acme").iterdir()) == before
+
+
+@pytest.mark.parametrize(("variables", "gid"), [({}, "65534"), ({"HW_GROUP": "daemon"}, "1")])
+def test_the_balancer_leaves_roots_groups(balance, variables, gid):
+    status = Path(f"/proc/{balance(**variables).process.pid}/status").read_text()
+    assert [re.search(f"\n{name}:(.*)", status)[1].split() for name in ("Gid", "Groups")] == [[gid] * 4, []]
+
+
+def test_a_first_dispatch_that_runs_on_a_second_worker_says_so(fleet, workers, eventually, processes_with):
+    run, mark = Run(fleet().client, "acme"), f"50.{secrets.randbelow(10**9)}"
+    with ThreadPoolExecutor() as pool, warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        running = pool.submit(run.exec, ["sleep", mark])
+        (first,) = eventually(lambda: processes_with(mark))
+        (killed,) = (worker for worker in workers if worker.has(run.run_id))
+        for daemon in ("worker", "supervisor"):
+            killed.processes[daemon].kill()
+            killed.processes[daemon].wait()
+        (second,) = eventually(lambda: set(processes_with(mark)) - {first})
+        os.kill(second, signal.SIGTERM)
+        result = running.result()
+    assert [each.message.result for each in said if each.category is MayHaveRunTwice] == [result]
 
 
 def test_a_balancer_that_started_while_a_worker_was_away_does_not_tie_its_runs_elsewhere(fleet, workers, eventually):

@@ -1,6 +1,6 @@
 // The path of one dispatch from the gate on: record it, send it, verify its result, record that.
 
-import { IdsTaken, InputError, LedgerError, messageOf, refuse, rejected, WorkerError } from "./errors.js";
+import { IdsTaken, MayHaveRunTwice, InputError, LedgerError, messageOf, refuse, rejected, WorkerError } from "./errors.js";
 import { canonical, digest } from "./evidence/receipt.js";
 import { cancelAnswerSchema, cancelSchema, healthSchema } from "./evidence/schemas.js";
 import { hasShape, type Json } from "./evidence/shape.js";
@@ -27,6 +27,8 @@ export interface Watched extends Abortable {
   onDispatch?: (dispatch: Dispatch) => unknown;
 }
 
+/** The other operations change nothing but their own worker's files. */
+const RUN_PROGRAMS = ["exec_argv", "browser_action", "session"];
 const HEALTH_MS = 60_000;
 const ABANDON_MS = 5000;
 /** About what a small JSON value costs once it is parsed. */
@@ -157,7 +159,14 @@ export class Dispatcher {
       throw explained;
     }
     await this.record(answered(result), { result });
+    if (attempts.notRefused > 1 && this.#couldRunElsewhere(delivery)) process.emitWarning(new MayHaveRunTwice(result));
     return result;
+  }
+
+  /** One worker never runs a dispatch twice, and only the worker that has its storeId runs one that has that. */
+  #couldRunElsewhere({ dispatch, attempts }: Delivery): boolean {
+    const isFleet = (this.policy.trustedKeys?.length ?? 0) > 1 || attempts.metABalancer;
+    return isFleet && !dispatch.storeId && RUN_PROGRAMS.includes(dispatch.op);
   }
 
   /** Adds the dispatch to an error, and advice where the worker's own words would mislead. */

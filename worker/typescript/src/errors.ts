@@ -94,6 +94,20 @@ export class SessionEnded extends OperationFailed<Result> {
   }
 }
 
+/** A process warning: a run's first dispatch was sent again, and another worker of the fleet may have run it too. */
+export class MayHaveRunTwice extends Error {
+  override name = "MayHaveRunTwice";
+  declare readonly result: Result;
+
+  constructor(result: Result) {
+    super(
+      `${result.orgId}/${result.runId}/${result.opId} may have run twice: it was sent again after an attempt with no result, ` +
+        "and no storeId tied it to one worker. To rule that out, begin each run with a file operation, such as run.list().",
+    );
+    Object.defineProperty(this, "result", { value: result });
+  }
+}
+
 /** `onLedgerRow` threw `cause`. Nothing was sent, unless this has the `result` or the `call` that it did not take. */
 export class LedgerError extends Error {
   override name = "LedgerError";

@@ -6,7 +6,7 @@ export { type CallResult, type CellError, outputBytes } from "./call-result.js";
 export { Client } from "./client.js";
 export type { Abortable } from "./dispatcher.js";
 export { CallFailed, type Fault, FileUnconfirmed, IdsTaken, InputError, LedgerError } from "./errors.js";
-export { OperationFailed, SessionEnded, TreeUnconfirmed, WorkerError } from "./errors.js";
+export { MayHaveRunTwice, OperationFailed, SessionEnded, TreeUnconfirmed, WorkerError } from "./errors.js";
 export type { Violation } from "./evidence/shape.js";
 export type { Change, Dispatch, Health, Opening, Output, Policy, Problem, Result } from "./evidence/types.js";
 export type * as wire from "./evidence/types.js";

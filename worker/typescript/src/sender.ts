@@ -35,6 +35,8 @@ export class Attempts {
   sent = 0;
   /** Those of them that were answered with a 4xx. After any other end, the operation may have run. */
   refused = 0;
+  /** Whether one was answered with a status that only a load balancer gives. */
+  metABalancer = false;
 
   get notRefused(): number {
     return this.sent - this.refused;
@@ -92,6 +94,7 @@ export class Sender {
           isTemporary = failure.kind !== "permanent";
         } else if (failure instanceof ErrorResponse) {
           [isTemporary, retryAfterMs] = [RETRIED_STATUSES.includes(failure.status), failure.retryAfterMs];
+          attempts.metABalancer ||= [502, 504].includes(failure.status);
           if (failure.status >= 400 && failure.status < 500) {
             attempts.refused += 1;
             began = performance.now(); // a long wait in a queue is no progress, and opens no new window

@@ -2,7 +2,9 @@
 
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
+import { once } from "node:events";
 import { writeFileSync } from "node:fs";
+import { createServer, request } from "node:http";
 import { PassThrough, Readable } from "node:stream";
 import { buffer } from "node:stream/consumers";
 import { test } from "node:test";
@@ -95,6 +97,24 @@ test("an aborted signal sends nothing, and a later abort gives its own reason", 
   await assert.rejects(run.exec(WAITS, { signal: stop.signal, onOutput: () => stop.abort(reason) }), reason);
   assert.deepEqual(rows, ["pending", "cancelled"]);
   await run.close();
+});
+
+test("only a run's first program is said to have perhaps run twice behind a balancer", async (t) => {
+  let requests = 0;
+  const balancer = createServer((asked, answer) => {
+    if (requests++ % 2 === 0) return answer.writeHead(502).end();
+    const options = { method: asked.method, headers: asked.headers };
+    asked.pipe(request(process.env.SANDBOX_WORKER_URL + asked.url, options, (got) => got.pipe(answer.writeHead(got.statusCode, got.headers))));
+  });
+  await once(balancer.listen(0, "127.0.0.1"), "listening");
+  t.after(() => balancer.close().closeAllConnections());
+  const warned = [];
+  process.on("warning", (warning) => warning.name === "MayHaveRunTwice" && warned.push(warning.result.opId));
+  const run = new Client({ url: `http://127.0.0.1:${balancer.address().port}` }).run("acme");
+  const first = await run.exec(["true"]);
+  await run.exec(["true"]);
+  await run.close();
+  assert.deepEqual(warned, [first.opId]);
 });
 
 test("a setting that would be ignored is refused", (t) => {
