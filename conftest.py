@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import warm_start
 from hw_client.client import Client, WorkerError
 from hw_client.run import Run
 from hw_client.stack import DevelopmentStack
@@ -24,6 +25,10 @@ settings.load_profile("seeded")
 
 #: The lab sets this on the kernel's command line, so no variable can aim a crash test at a real host.
 IN_LAB = "humanwork.lab" in Path("/proc/cmdline").read_text().split()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start every command anew; see probes/warm_start.py")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -38,6 +43,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs root")
     if item.get_closest_marker("lab") and not IN_LAB:
         pytest.skip("runs only in the lab: nox -s lab")
+    scenario = item.get_closest_marker("scenario")
+    if scenario and not (IN_LAB and os.environ.get("HUMANWORK_LAB_SCENARIO") == scenario.args[0]):
+        pytest.skip(f"runs only in the lab: nox -s lab_{scenario.args[0]}")
     if (slow := item.get_closest_marker("by_name")) and slow.args[0] not in item.config.option.keyword:
         pytest.skip(f"runs only by name: nox -s lab -- -k {slow.args[0]}")
     if item.get_closest_marker("host") and not _is_eligible():
@@ -63,6 +71,20 @@ def _no_real_ledger(tmp_path_factory):
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.delenv("SANDBOX_LEDGER", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _servers(request):
+    servers = warm_start.Servers()
+    with contextlib.nullcontext() if request.config.option.cold else servers.installed():
+        yield servers
+
+
+@pytest.fixture(autouse=True)
+def _cold_if_marked(request, _servers):
+    _servers.is_on = not request.node.get_closest_marker("cold")
+    yield
+    _servers.is_on = True
 
 
 @pytest.fixture(scope="session")

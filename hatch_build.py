@@ -1,8 +1,8 @@
 """Compiles the static Zig programs into the wheel, so that users need no compiler."""
 
-import platform
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,8 @@ def compile_program(source: Path, target: Path, machine: str) -> None:
 
 class ZigHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        machine = platform.machine()
+        # For a cross build, _PYTHON_HOST_PLATFORM changes this.
+        machine = sysconfig.get_platform().partition("-")[2]
         if sys.platform != "linux" or machine not in MACHINES:
             raise RuntimeError(f"The sandbox needs Linux on x86-64 or aarch64, not {sys.platform} {machine}.")
         root = Path(self.root)

@@ -1,33 +1,39 @@
 """Every check. `./dev test` runs the default sessions in .venv; `./dev test -s NAME` runs one."""
 
 import atexit
-import contextlib
 import json
 import os
 import platform
-import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 
 import nox
 
+from hw_probes.lab.systems import SYSTEMS
+from lab_setup import builds, payload
+from lab_setup.builds import scratch as _scratch
+from lab_setup.builds import wheel as _wheel
+
 nox.options.default_venv_backend = "none"
 nox.options.sessions = [
     *("guest", "lint", "workflow", "native", "tests", "compat", "typescript", "mcp", "battery"),
-    *("packaging", "other_user", "lab", "knockout", "report"),
+    *("packaging", "deb", "other_user", "lab", "knockout", "report"),
 ]
 
 ROOT = Path(__file__).parent
 OUT = ROOT / "reports" / "out"
 ZIG = (sys.executable, "-m", "ziglang")
 IS_ROOT = os.geteuid() == 0
-AS_ROOT = () if IS_ROOT else ("sudo",)
+#: `./dev test` has loaded this profile where AppArmor restricts user namespaces.
+HAS_PROFILE = Path("/etc/apparmor.d/humanwork-sandbox").exists()
+AS_ROOT = () if IS_ROOT else ("sudo", *("aa-exec", "--profile", "humanwork-sandbox", "--") * HAS_PROFILE)
+LAB = (sys.executable, "-B", "-m", "hw_probes.lab")
+LAB_BLOCKERS = ["lab_run", "adr_cosign_pending"]
 ACTIONLINT = "1.7.12"
 #: The versions of Node that are maintained.
 NODE_VERSIONS = ("22", "24", "26")
@@ -68,7 +74,7 @@ def guest(session: nox.Session) -> None:
     if platform.machine() != "x86_64":
         session.skip("the lab's guest is x86-64")
     session.run(*AS_ROOT, "true", log=False)  # sudo asks for its password now, and not in the background
-    build = subprocess.Popen([*AS_ROOT, "nice", sys.executable, "-B", "-m", "hw_probes.lab"], stdin=subprocess.DEVNULL)
+    build = subprocess.Popen([*AS_ROOT, "nice", *LAB, "linux-6.1"], stdin=subprocess.DEVNULL)
     atexit.register(build.wait)
 
 
@@ -85,9 +91,9 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def workflow(session: nox.Session) -> None:
     """actionlint on the GitHub Actions workflow."""
-    if not (actionlint := _from_conda_forge(session, "actionlint", ACTIONLINT, "actionlint")):
+    if not (programs := builds.from_conda_forge("actionlint", ACTIONLINT)):
         session.skip("actionlint comes from conda-forge: put micromamba on PATH")
-    session.run(actionlint)
+    session.run(str(programs / "actionlint"))
 
 
 @nox.session
@@ -135,7 +141,7 @@ def typescript(session: nox.Session) -> None:
         with session.chdir(ROOT / folder):
             session.run("npm", "ci", "--no-audit", "--no-fund", silent=True)
             session.run("npm", "run", "build", silent=True)
-    nodes = [path for version in NODE_VERSIONS if (path := _from_conda_forge(session, "nodejs", version, "node"))]
+    nodes = [str(path / "node") for version in NODE_VERSIONS if (path := builds.from_conda_forge("nodejs", version))]
     if not nodes:
         session.warn("only the Node on PATH is tested; the others come from conda-forge, so put micromamba on PATH")
     tests = ("examples", "worker/typescript/tests", *session.posargs)
@@ -177,17 +183,24 @@ def packaging(session: nox.Session) -> None:
 
 
 @nox.session
+def deb(session: nox.Session) -> None:
+    """Builds the Debian package into dist/, and fails if lintian finds an error in it."""
+    session.run("lintian", "--allow-root", "--fail-on=error", "--display-level=>=error", str(builds.package()))
+    session.log(f"built {builds.package()}")
+
+
+@nox.session
 def other_user(session: nox.Session) -> None:
     """The tests again, on the installed wheel: as an ordinary user if we are root, and as root if we are not."""
     with _scratch() as folder:
         python = str(folder / "venv" / "bin" / "python")
         session.run("uv", "venv", "--quiet", "--python", sys.executable, str(folder / "venv"))
-        wanted = [f"{_wheel()}[battery,postgres]", "hypothesis", "pytest-timeout", "-c", _pins(folder)]
+        wanted = [f"{_wheel()}[battery,postgres]", "hypothesis", "pytest-timeout", "-c", payload.pins(folder)]
         options = ["--quiet", "--compile-bytecode", "--link-mode=copy", "--python", python]
         session.run("uv", "pip", "install", *options, *wanted, env={"UV_SYSTEM_CERTS": "1"})
         # Root may run what lies here, so no umask may leave it open to others.
         (folder / "tests").mkdir(mode=0o755)
-        _copy_tests(folder / "tests")
+        payload.copy_tests(folder / "tests")
         become = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups") if IS_ROOT else AS_ROOT
         environment = ("env", "-i", "PATH=/usr/sbin:/usr/bin:/sbin:/bin", "LANG=C.UTF-8", "PYTHONDONTWRITEBYTECODE=1")
         if IS_ROOT:
@@ -204,29 +217,60 @@ def other_user(session: nox.Session) -> None:
 @nox.session
 def lab(session: nox.Session) -> None:
     """Deploys the wheel in a QEMU guest, and runs the host-gated tests there. Arguments after -- go to pytest."""
-    _run_lab(session, session.posargs)
+    if not session.posargs:
+        _done.add("lab")
+    _run_lab(session, "linux-6.1", "deploy", _add_package)
 
 
-def _run_lab(session: nox.Session, pytest_arguments: list[str]) -> None:
-    from hw_probes.lab import manual
+@nox.session
+def lab_upgrade(session: nox.Session) -> None:
+    """In the lab: `hw-host` refused and interrupted, an upgrade from 0.1.0, a rollback, and removing the package."""
+    _run_lab(session, "linux-6.1", "upgrade", _add_package, payload.add_released)
 
+
+@nox.session
+def lab_kernel(session: nox.Session) -> None:
+    """`lab` on Debian's Linux 6.12, where the AppArmor profile is tried too."""
+    _run_lab(session, "linux-6.12", "deploy", _add_package, lambda folder: payload.add_apparmor_4(folder, AS_ROOT))
+
+
+@nox.session
+def lab_aarch64(session: nox.Session) -> None:
+    """Qualifies an aarch64 guest from the wheel: the workloads, the battery and its control."""
+    session.run(str(ROOT / "dev"), "setup", "qemu-system-arm", "qemu-user-static")
+    _run_lab(session, "aarch64", "deploy", default_arguments=("-k", "test_the_build_qualifies"))
+
+
+@nox.session
+def lab_kubernetes(session: nox.Session) -> None:
+    """Builds the image, and runs the shipped DaemonSet on a real cluster of one node, in the lab."""
+    session.run(str(ROOT / "dev"), "setup", "buildah", "catatonit")
+    _run_lab(session, "kubernetes", "kubernetes", lambda folder: payload.add_kubernetes(folder, AS_ROOT))
+
+
+def _add_package(folder: Path) -> None:
+    shutil.copy(builds.package(), folder)
+
+
+def _run_lab(
+    session: nox.Session,
+    system: str,
+    scenario: str,
+    *additions: Callable[[Path], None],
+    default_arguments: tuple[str, ...] = (),
+) -> None:
+    """The results land in reports/out, under the session's name."""
     if platform.machine() != "x86_64":
-        session.skip("NO_GO: the lab's guest is x86-64, and needs a host that is too")
-    results = OUT / "lab"
+        session.skip("NO_GO: the lab needs an x86-64 host")
+    results, machine = OUT / session.name, SYSTEMS[system].processor.machine
     shutil.rmtree(results, ignore_errors=True)
     results.mkdir(parents=True)
-    if not pytest_arguments:
-        _done.add("lab")
     with _scratch() as folder:
-        payload = shutil.copytree(ROOT / "probes/hw_probes/lab/guest", folder / "payload")
-        manual.write_steps(ROOT / "docs/deploy.md", payload / "steps")
-        _copy_tests(payload / "tests")
-        (payload / "pytest-arguments.sh").write_text(f"set -- {shlex.join(pytest_arguments)}\n")
-        guest = ["--python-version=3.11", "--only-binary=:all:", "--platform=linux_x86_64"]
-        guest += [f"--platform=manylinux{glibc}_x86_64" for glibc in ("2014", "_2_28", "_2_34")]
-        wanted = [f"{_wheel()}[battery]", "hypothesis", "pytest-timeout", "-c", _pins(folder)]
-        session.run("pip", "download", "--quiet", "--dest", str(payload / "wheels"), *guest, *wanted, silent=True)
-        session.run(*AS_ROOT, sys.executable, "-B", "-m", "hw_probes.lab", str(payload), str(results))
+        wheel = _wheel() if machine == platform.machine() else builds.wheel_for(machine)
+        payload.make(folder / "payload", scenario, machine, wheel, session.posargs or default_arguments)
+        for add in additions:
+            add(folder / "payload")
+        session.run(*AS_ROOT, *LAB, system, str(folder / "payload"), str(results))
 
 
 @nox.session
@@ -257,7 +301,7 @@ def report(session: nox.Session) -> None:
     if "lab" in _done or (OUT / "lab/cutover").exists():
         trusted = ["--trusted-key", str(OUT / "lab/cutover/trusted-key")]
         in_lab = _check(session, OUT / "lab/cutover", [*attached, *trusted])
-        if "lab" in _done and in_lab != ["lab_run", "adr_cosign_pending"]:
+        if "lab" in _done and in_lab != LAB_BLOCKERS:
             faults.append(f"the lab's blockers are {in_lab}")
     if faults:
         session.error(f"this NO_GO is not the expected one: {', '.join(faults)}")
@@ -298,17 +342,6 @@ def _as_root(session: nox.Session, *argv: str, success_codes: tuple[int, ...] = 
         session.run(*AS_ROOT, "chown", "-R", f"{os.getuid()}:{os.getgid()}", str(OUT), log=False)
 
 
-def _from_conda_forge(session: nox.Session, package: str, version: str, program: str) -> str | None:
-    """The program's path in .cache. None if it is not there, and there is no micromamba to fetch it."""
-    prefix = ROOT / ".cache" / f"{package}-{version}"
-    if not (path := prefix / "bin" / program).exists():
-        if not shutil.which("micromamba"):
-            return None
-        options = ["--yes", "--quiet", "--prefix", str(prefix), "--override-channels", "--channel", "conda-forge"]
-        session.run("micromamba", "create", *options, f"{package}={version}", silent=True)
-    return str(path)
-
-
 def _gather(session: nox.Session) -> None:
     """Once for all the sessions of a run."""
     if "gather" not in _done:
@@ -337,36 +370,3 @@ def _check(session: nox.Session, folder: Path, options: list[str]) -> list[str]:
     summary = json.loads(str(printed))
     session.log(f"{summary['verdict']} ({', '.join(summary['blockers'])}): {summary['page']}")
     return list(summary["blockers"])
-
-
-@cache
-def _wheel() -> Path:
-    """Built once for all the sessions of a run."""
-    shutil.rmtree(ROOT / "dist", ignore_errors=True)
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "--target", "wheel"], cwd=ROOT, check=True)
-    return next((ROOT / "dist").glob("*.whl"))
-
-
-def _pins(folder: Path) -> str:
-    """The locked versions without their hashes, which would demand one for our own wheel too."""
-    lines = (ROOT / "requirements.lock").read_text().splitlines()
-    (folder / "pins.txt").write_text("".join(line.rstrip("\\") + "\n" for line in lines if "==" in line))
-    return str(folder / "pins.txt")
-
-
-@contextlib.contextmanager
-def _scratch() -> Iterator[Path]:
-    """A folder outside the checkout, which another user can read even if the checkout is private."""
-    with tempfile.TemporaryDirectory(prefix="hw-nox-", dir="/var/tmp") as folder:
-        os.chmod(folder, 0o755)
-        yield Path(folder)
-
-
-def _copy_tests(folder: Path) -> None:
-    """The tests and what they read, without the packages that they test."""
-    ignore = shutil.ignore_patterns("__pycache__")
-    for pattern in ("*/tests", "probes/knockout", "docs", "supervisor/deploy", "evidence-fixtures"):
-        for source in set(ROOT.glob(pattern)) - {ROOT / "compat/tests"}:  # those need the checkout
-            shutil.copytree(source, folder / source.relative_to(ROOT), ignore=ignore)
-    for name in ("conftest.py", "pyproject.toml", "README.md", "probes/trial_build.py"):
-        shutil.copy(ROOT / name, folder / name)

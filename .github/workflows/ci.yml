@@ -30,7 +30,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - run: ./dev test -s battery lab knockout report
+      - run: ./dev test -s battery deb lab knockout report
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
@@ -41,11 +41,14 @@ jobs:
           if-no-files-found: error
 
   # Only this job can say GO for a real host. The runner is one that docs/deploy.md has set up, takes no production
-  # traffic, and has sudo. A pull request never runs there.
+  # traffic, and has sudo. A pull request can edit this file, so it is the runner's group that keeps one out, and not
+  # the condition below. docs/cutover.md says how to set the group up.
   host:
-    if: vars.SANDBOX_ELIGIBLE_RUNNER == 'true' && github.event_name != 'pull_request'
+    if: vars.SANDBOX_ELIGIBLE_RUNNER == 'true' && github.ref == 'refs/heads/main'
     needs: [units, reports]
-    runs-on: [self-hosted, linux, sandbox-eligible]
+    runs-on:
+      group: sandbox-eligible
+      labels: [self-hosted, linux, sandbox-eligible]
     concurrency: sandbox-eligible
     timeout-minutes: 30
     steps:
@@ -60,8 +63,8 @@ jobs:
         run: |
           PYTHONPATH=probes python3 -m hw_probes.lab.manual docs/deploy.md steps
           sudo rm -rf /var/lib/humanwork-cutover
-          sudo env WHEEL="$(realpath built/dist/*.whl)" RELEASE="$GITHUB_SHA-$GITHUB_RUN_ATTEMPT" sh -ec '
-            . steps/install.sh; . steps/select-the-release.sh; . steps/qualify.sh'
+          sed -i "s|^RELEASE=.*|RELEASE=/opt/humanwork-sandbox/$GITHUB_SHA-$GITHUB_RUN_ATTEMPT|" steps/install-from-a-wheel.sh
+          sudo env WHEEL="$(realpath built/dist/*.whl)" sh -ec '. steps/install-from-a-wheel.sh; . steps/qualify.sh'
       - name: Fail on any blocker but the cosign
         run: |
           cutover=/opt/humanwork-sandbox/current/bin/hw-cutover

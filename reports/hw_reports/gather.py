@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import secrets
 import ssl
 import subprocess
@@ -110,7 +111,8 @@ class Collector:
         """The variables that aim the battery at the worker."""
         token, token_file = os.environ.get(_TOKEN, ""), self._config and self._config.worker.token_file
         if token_file and not token:
-            token = "".join(read_file(Path(token_file)).decode("utf-8-sig", "replace").split()[:1])
+            text = read_file(Path(token_file)).decode("utf-8-sig", "replace")
+            token = "".join(re.sub(r"(^|\s)#.*", " ", text).split()[:1])
         return {_URL: self._url, _TOKEN: token} if self._url else {}
 
     def _running(self) -> Running | str:

@@ -27,6 +27,7 @@ _PACKAGES = (
     "hw_egress",
     "hw_guest",
     "hw_helpers",
+    "hw_host",
     "hw_images",
     "hw_probes",
     "hw_reports",

@@ -11,7 +11,7 @@ _SECURITY = "the security team"
 _DEVELOPERS = "the sandbox's developers"
 _RELEASE = "the release manager"
 _SIGNERS = "the ADR's signers"
-_AGAIN = "qualify the host again, by the steps of Qualify in deploy.md"
+_AGAIN = "qualify the host again, with `hw-host qualify`"
 
 REMEDIES = {
     "probe_escaped": (_SECURITY, "do not release this build; run hw-battery run --only PROBE, and repair the wall"),

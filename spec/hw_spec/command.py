@@ -1,4 +1,4 @@
-"""How the five commands end when they fail, are interrupted or lose their reader. None prints a traceback for it.
+"""How our commands end when they fail, are interrupted or lose their reader. None prints a traceback for it.
 
 A command imports this first, so it imports nothing slow itself.
 """

@@ -1,4 +1,4 @@
-"""How the five commands end when they are interrupted, lose their reader, or cannot write where they are told to."""
+"""How our commands end when they are interrupted, lose their reader, or cannot write where they are told to."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ from hw_spec import destinations
 from hw_spec.errors import InputError
 
 BIN = Path(sys.executable).parent
-NAMES = ["hw-battery", "hw-cutover", "hw-sandbox", "hw-supervisor", "hw-worker"]
+NAMES = ["hw-battery", "hw-cutover", "hw-host", "hw-sandbox", "hw-supervisor", "hw-worker"]
 #: Unbuffered, a write fails at once, and nothing is left for Python's own flush at exit to fail on.
 BUFFERED = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
 

@@ -178,9 +178,10 @@ def test_apparmor_is_blamed_only_where_it_restricts_user_namespaces(tmp_path):
     (tmp_path / "kernel").mkdir()
     for value, blocker in (("1", "apparmor_blocks_userns"), ("0", "sandbox_launch_failed")):
         (tmp_path / "kernel/apparmor_restrict_unprivileged_userns").write_text(value)
-        (failed,) = [f for f in kernel.explain_launch(said, tmp_path / "bwrap", tmp_path) if f.problem]
+        (failed,) = [f for f in kernel.explain_launch(said, tmp_path) if f.problem]
         assert failed.name == blocker
-        assert ("userns," in failed.fix and "apparmor_parser -r" in failed.fix) == (value == "1")
+        assert ("bwrap-userns-restrict" in failed.fix and "apparmor_parser -r" in failed.fix) == (value == "1")
+        assert "unconfined" not in failed.fix
 
 
 def test_a_write_that_met_a_full_disk_says_so_even_if_there_is_room_again():

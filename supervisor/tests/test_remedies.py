@@ -10,10 +10,10 @@ import pytest
 from hw_reports import files
 from hw_spec.config import SupervisorConfig
 from hw_spec.errors import InputError
-from hw_supervisor.host import kernel, paths, signing
+from hw_supervisor.host import paths, signing
 
 PACKAGES = ("hw_client", "hw_egress", "hw_guest", "hw_helpers", "hw_probes", "hw_reports", "hw_spec")
-PACKAGES += ("hw_images", "hw_supervisor", "hw_worker")
+PACKAGES += ("hw_host", "hw_images", "hw_supervisor", "hw_worker")
 RISKY = re.compile(
     r"\b(chmod|chown|chgrp|chattr|setfacl|setcap|rm -|mkfs|swapoff|umount|setenforce|aa-disable|pkill|killall|"
     r"sysctl --system|core_pattern=|nft flush|iptables -F)"
@@ -44,12 +44,6 @@ def test_doctor_never_asks_for_a_change_to_a_shared_or_a_private_folder(open_fol
     failed = [str(each) for each in paths.check(open_folder / "root", [], []) if each.problem]
     assert "keep it outside that folder" in failed[-1]
     assert not RISKY.search(" ".join(failed))
-
-
-@pytest.mark.parametrize("name", ["a'; reboot; '", "**", "a b"])
-def test_a_path_does_not_widen_the_apparmor_profile_or_its_command(tmp_path, name):
-    finding = next(kernel.explain_launch("bwrap: Permission denied", Path("/opt", name), tmp_path))
-    assert (finding.name, name in finding.fix) == ("apparmor_blocks_userns", False)
 
 
 @pytest.mark.parametrize(

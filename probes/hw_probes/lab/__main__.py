@@ -1,6 +1,6 @@
-"""`python -m hw_probes.lab PAYLOAD RESULTS`, as root. `nox -s lab` prepares the payload.
+"""`python -m hw_probes.lab SYSTEM PAYLOAD RESULTS`, as root. The lab's nox sessions prepare the payload.
 
-Without arguments, it only builds the guest's base system.
+With SYSTEM alone, it only builds that guest's base system.
 """
 
 import os
@@ -9,18 +9,19 @@ import tempfile
 from pathlib import Path
 
 from hw_probes.lab import image, machine
+from hw_probes.lab.systems import SYSTEMS, System
 
 CACHE = Path("/var/cache/humanwork-sandbox-lab")
 _SECONDS = 60 * 60
 
 
-def main(payload: Path, results: Path) -> int:
-    base = image.base_system(CACHE)
+def main(system: System, payload: Path, results: Path) -> int:
+    base = image.base_system(system, CACHE)
     with tempfile.TemporaryDirectory(dir=CACHE) as work:
         print("lab: installing this build into the guest", flush=True)
-        built = image.assemble(base, payload, Path(work))
+        built = image.assemble(system, base, payload, Path(work))
         print("lab: booting", flush=True)
-        machine.boot(built, Path(work), results, _SECONDS)
+        machine.boot(system, built, Path(work), results, _SECONDS)
     owner = results.stat()
     for path in results.rglob("*"):
         os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
@@ -31,6 +32,6 @@ def main(payload: Path, results: Path) -> int:
 
 
 os.umask(0o022)
-if sys.argv[1:]:
-    sys.exit(main(*map(Path, sys.argv[1:])))
-image.base_system(CACHE)
+if sys.argv[2:]:
+    sys.exit(main(SYSTEMS[sys.argv[1]], *map(Path, sys.argv[2:])))
+image.base_system(SYSTEMS[sys.argv[1]], CACHE)

@@ -1,4 +1,4 @@
-# One worker on each dedicated node. docs/operations.md says how to prepare a node, and what has not been run.
+# One worker on each dedicated node. docs/operations.md says how to prepare a node.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -66,7 +66,7 @@ spec:
       initContainers:
         # Until this passes, neither daemon starts.
         - name: smoke
-          image: &image humanwork-sandbox:0.1.0
+          image: &image humanwork-sandbox:0.2.0
           command: [hw-node, smoke, /config]
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext: &privileged {privileged: true, runAsUser: 0, runAsGroup: 0}

@@ -76,7 +76,7 @@ class HostChecks:
         parts.readiness.needs_trial |= failure is not None
         # A full disk is a blocker of its own, and this one would keep runs from being closed.
         if not (failure and linux.disk_is_full(parts.root.path)):
-            parts.readiness.trial = tuple(kernel.explain_launch(failure, bwrap.locate(parts.config)))
+            parts.readiness.trial = tuple(kernel.explain_launch(failure))
 
     def trial(self, catalog: Catalog) -> str | None:
         """Takes a sandbox as far as the gate, and never opens it. Returns what went wrong."""

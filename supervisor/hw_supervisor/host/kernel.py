@@ -13,6 +13,12 @@ from hw_supervisor.policy.findings import ENFORCING, EVERY_MODE, Finding
 OLDEST = (5, 14)
 _OTHER_NAMESPACES = ("mnt", "pid", "net", "ipc", "uts", "cgroup")
 PROC_SYS = Path("/proc/sys")
+_APPARMOR_FIX = (
+    "on a deployed host, run `hw-host prepare`. For development, use /usr/bin/bwrap under Ubuntu's own profile: "
+    "sudo apt-get install apparmor-profiles && "
+    "sudo cp /usr/share/apparmor/extra-profiles/bwrap-userns-restrict /etc/apparmor.d/ && "
+    "sudo apparmor_parser -r /etc/apparmor.d/bwrap-userns-restrict"
+)
 
 
 def _setting(proc_sys: Path, name: str) -> str | None:
@@ -82,7 +88,7 @@ def _core_handler(pattern: str) -> Finding:
     return Finding("core_handler_reachable", ENFORCING, "a sandbox's crash reaches no core handler", problem, fix)
 
 
-def explain_launch(failure: str | None, bwrap: Path, proc_sys: Path = PROC_SYS) -> Iterator[Finding]:
+def explain_launch(failure: str | None, proc_sys: Path = PROC_SYS) -> Iterator[Finding]:
     """Whether AppArmor exempts bwrap shows only by trying, so it is blamed only for a failed trial."""
     restricted = _setting(proc_sys, "kernel.apparmor_restrict_unprivileged_userns") == "1"
     refused = bool(failure and re.search("bwrap: .*(Permission denied|not permitted|No permissions)", failure))
@@ -91,7 +97,7 @@ def explain_launch(failure: str | None, bwrap: Path, proc_sys: Path = PROC_SYS) 
         EVERY_MODE,
         "AppArmor lets bwrap use user namespaces",
         f"AppArmor restricts them, as on Ubuntu 24.04 ({failure})" if restricted and refused else None,
-        _exempt_from_apparmor(bwrap),
+        _APPARMOR_FIX,
     )
     yield Finding(
         "sandbox_launch_failed",
@@ -100,12 +106,3 @@ def explain_launch(failure: str | None, bwrap: Path, proc_sys: Path = PROC_SYS) 
         None if restricted and refused else failure,
         "remove the cause; in a container, allow nested namespaces and an unmasked /proc, or use a virtual machine",
     )
-
-
-def _exempt_from_apparmor(bwrap: Path) -> str:
-    # The shell would obey a quote in the path, and AppArmor would exempt all that a wildcard matches.
-    if not re.fullmatch(r"[\w./+-]+", str(bwrap)):
-        return "install bubblewrap at a path of letters, digits and dashes, and run hw-supervisor doctor again"
-    profile = f"abi <abi/4.0>, profile humanwork-bwrap {bwrap} flags=(unconfined) {{ userns, }}"
-    file = "/etc/apparmor.d/humanwork-bwrap"
-    return f"echo '{profile}' | sudo tee {file} && sudo apparmor_parser -r {file}"

@@ -21,6 +21,11 @@ def shipped(mode: Mode) -> bytes:
     return base.replace(b'defaultRuntime = "python"', b'defaultRuntime = "toolbox"') + added
 
 
+def toolbox_for_production() -> bytes:
+    """The toolbox runtime, without the keys that need the amendment."""
+    return re.sub(rb"(?ms)^# Production takes these.*?^\]\n", b"", (_HERE / "toolbox.toml").read_bytes())
+
+
 def with_python_image(shipped_text: bytes, digest: str) -> bytes:
     """The image takes the place of the host's /usr, in a way that needs no amendment."""
     if not re.fullmatch("sha256:[0-9a-f]{64}", digest):

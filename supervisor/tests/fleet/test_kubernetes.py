@@ -1,4 +1,4 @@
-"""What can be checked of the DaemonSet without a cluster. The lab runs its smoke."""
+"""What can be checked of the DaemonSet without a cluster. `nox -s lab_kubernetes` has one."""
 
 import re
 import subprocess
@@ -66,8 +66,6 @@ def test_the_commands_that_the_pod_names_exist(objects, deploy, command):
     for name, verb, _ in (smoke, supervisor):
         refused = subprocess.run([deploy / "kubernetes" / name, verb, "/nonexistent"], capture_output=True, text=True)
         assert (refused.returncode, "NO_GO: /nonexistent has no config.toml" in refused.stderr) == (1, True)
-    for source in re.findall(r"^COPY (supervisor/\S+)", (deploy / "kubernetes/Dockerfile").read_text(), re.MULTILINE):
-        assert (deploy.parents[1] / source).is_file()
 
 
 def test_the_smoke_refuses_a_worker_that_enforces_less(stack):

@@ -24,7 +24,8 @@ pytestmark = [pytest.mark.lab, pytest.mark.alone]
 ETC = Path("/etc/humanwork-sandbox")
 OUT = Path("/var/lib/humanwork-cutover")
 QUALIFIED = Path("/lab/results/cutover")
-CURRENT = Path("/opt/humanwork-sandbox/current")
+TEST_BUILD = Path("/opt/humanwork-sandbox/test-build")
+DROP_IN = Path("/run/systemd/system/hw-supervisor.service.d/test-build.conf")
 PENDING = ["adr_cosign_pending"]
 
 
@@ -33,22 +34,21 @@ def report_key():
     return (QUALIFIED / "trusted-key").read_text().strip()
 
 
-def select(release):
-    subprocess.run(["ln", "-sfn", release, CURRENT], check=True)
-
-
 @pytest.fixture
 def production():
     """The test build in production mode. Its ADR is a copy of the one that it ships, so that a test can edit it."""
-    qualification, release = (ETC / "config.toml").read_text(), CURRENT.readlink()
+    qualification = (ETC / "config.toml").read_text()
     (copy := ETC / "adr.md").write_text(trial_adr.TEXT)
     try:
-        select("test-build")
+        DROP_IN.parent.mkdir(exist_ok=True)
+        DROP_IN.write_text(f"[Service]\nExecStart=\nExecStart={TEST_BUILD}/bin/hw-supervisor serve\n")
+        subprocess.run(["systemctl", "daemon-reload"], check=True)
         (ETC / "config.toml").write_text(qualification.replace("[supervisor]\n", f'[supervisor]\nadr = "{copy}"\n'))
         subprocess.run(["sh", "-e", "/lab/steps/go-to-production.sh"], check=True)
         yield copy
     finally:
-        select(release)
+        DROP_IN.unlink()
+        subprocess.run(["systemctl", "daemon-reload"], check=True)
         (ETC / "config.toml").write_text(qualification)
         for name in ("adr.md", "adr-022.cosign", "allowed_signers"):
             (ETC / name).unlink(missing_ok=True)
@@ -67,8 +67,8 @@ def test_the_build_qualifies_and_only_the_cosign_and_a_real_host_are_missing(rep
     (wheel,) = Path("/lab/wheels").glob("humanwork_sandbox-*.whl")
     assert subjects[wheel.name] == digest(wheel.read_bytes())
     assert subjects["manifest.toml"] == digest((ETC / "manifest.toml").read_bytes())
-    overlay = Path("/opt/humanwork-battery/overlay.toml")
-    assert predicate.evidence.trials.battery.origin.overlay_hash == digest(overlay.read_bytes())
+    overlay = Path("/opt/humanwork-battery/overlay.toml").read_bytes().replace(b"-battery/", b"-qualification/")
+    assert predicate.evidence.trials.battery.origin.overlay_hash == digest(overlay)
 
 
 def test_the_cosign_opens_production_and_one_byte_closes_it(production, report_key, command, eventually, tmp_path):
@@ -90,7 +90,7 @@ def test_the_cosign_opens_production_and_one_byte_closes_it(production, report_k
         return result["message"]
 
     def cutover(*arguments):
-        done = command(CURRENT / "bin/hw-cutover", *arguments, "--json")
+        done = command(TEST_BUILD / "bin/hw-cutover", *arguments, "--json")
         assert done.stdout, done.stderr.decode()
         return done.returncode, json.loads(done.stdout)
 

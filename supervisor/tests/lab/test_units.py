@@ -88,9 +88,9 @@ def test_systemd_brings_a_killed_supervisor_back_clean(client, eventually, proce
     assert main_pid("hw-worker") == worker
 
 
-def test_upgrade_and_rollback_keep_a_runs_files(run):
+def test_changing_the_release_and_back_keeps_a_runs_files(run):
     run.write("kept", b"x")
-    for release in ("second", "first"):
-        sh(". /lab/steps/select-the-release.sh; . /lab/steps/upgrade-and-roll-back.sh", RELEASE=release)
-        assert f"/{release}/" in linux.read_text(f"/proc/{main_pid('hw-supervisor')}/cmdline")
+    for release in (Path(os.environ["FROM_WHEEL"]), Path("/usr/lib/humanwork-sandbox/bin")):
+        sh(f"{release}/hw-host prepare")
+        assert linux.read_text(f"/proc/{main_pid('hw-supervisor')}/cmdline").startswith(f"{release}/python")
         assert run.read("kept") == b"x"
