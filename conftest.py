@@ -36,6 +36,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "client" in item.fixturenames:
             item.add_marker("any_worker")
+    if IN_LAB:
+        # Some tests restart the deployed daemons. So all that use those share a process, and the restarts come last.
+        items.sort(key=lambda item: bool(item.get_closest_marker("alone")))
+        for item in items:
+            if any(map(item.get_closest_marker, ("any_worker", "host", "alone"))):
+                item.add_marker(pytest.mark.xdist_group("deployed"))
 
 
 def pytest_runtest_setup(item):

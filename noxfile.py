@@ -1,6 +1,7 @@
 """Every check. `./dev test` runs the default sessions in .venv; `./dev test -s NAME` runs one."""
 
 import atexit
+import contextlib
 import json
 import os
 import platform
@@ -15,14 +16,17 @@ from pathlib import Path
 import nox
 
 from hw_probes.lab.systems import SYSTEMS
-from lab_setup import builds, payload
-from lab_setup.builds import scratch as _scratch
-from lab_setup.builds import wheel as _wheel
+from nox_support import builds, failures, payload
+from nox_support.background import Background
+from nox_support.builds import scratch as _scratch
+from nox_support.builds import wheel as _wheel
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = [
-    *("guest", "lint", "workflow", "native", "tests", "compat", "typescript", "mcp", "battery"),
-    *("packaging", "deb", "other_user", "lab", "knockout", "report"),
+    *("guest", "lint", "workflow", "native", "gather", "tests", "battery", "other_user"),
+    # These five have no deadlines, and run while the lab's guest boots and is qualified, which leaves a core idle.
+    *("boot", "deb", "packaging", "compat", "typescript", "mcp"),
+    *("lab", "knockout", "report"),
 ]
 
 ROOT = Path(__file__).parent
@@ -32,6 +36,7 @@ IS_ROOT = os.geteuid() == 0
 #: `./dev test` has loaded this profile where AppArmor restricts user namespaces.
 HAS_PROFILE = Path("/etc/apparmor.d/humanwork-sandbox").exists()
 AS_ROOT = () if IS_ROOT else ("sudo", *("aa-exec", "--profile", "humanwork-sandbox", "--") * HAS_PROFILE)
+NO_WORKER = ("env", "-u", "SANDBOX_WORKER_URL", "PYTHONDONTWRITEBYTECODE=1")
 LAB = (sys.executable, "-B", "-m", "hw_probes.lab")
 LAB_BLOCKERS = ["lab_run", "adr_cosign_pending"]
 ACTIONLINT = "1.7.12"
@@ -66,6 +71,10 @@ SAME_FOR_EVERY_USER = (
 )
 #: What this run of nox has done. Files in reports/out may be an earlier run's.
 _done: set[str] = set()
+_started: dict[str, Background] = {}
+_until_exit = contextlib.ExitStack()
+atexit.register(_until_exit.close)
+failures.list_at_exit(OUT)
 
 
 @nox.session
@@ -73,9 +82,13 @@ def guest(session: nox.Session) -> None:
     """Starts to build the lab's base system, with the time that the sessions before `lab` leave idle."""
     if platform.machine() != "x86_64":
         session.skip("the lab's guest is x86-64")
-    session.run(*AS_ROOT, "true", log=False)  # sudo asks for its password now, and not in the background
-    build = subprocess.Popen([*AS_ROOT, "nice", *LAB, "linux-6.1"], stdin=subprocess.DEVNULL)
-    atexit.register(build.wait)
+    _start(session, "guest", "nice", *LAB, "linux-6.1")
+
+
+@nox.session
+def gather(session: nox.Session) -> None:
+    """Starts the report that `battery` needs. Its probes mostly wait, so it runs beside the sessions in between."""
+    _start_gathering(session)
 
 
 @nox.session
@@ -109,14 +122,14 @@ def native(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """pytest, as the current user, but for the battery. Arguments after -- go to pytest."""
-    session.run("pytest", "-q", "-n", "3", "-m", "not battery", *session.posargs)
+    session.run("pytest", "-q", "-n", "4", "-m", "not battery", _junit(session), *session.posargs)
 
 
 @nox.session
 def compat(session: nox.Session) -> None:
     """Holds today's code to what the released build offered and stored. Arguments after -- go to pytest."""
     # The first run compiles the released native programs, which can take a slow machine minutes.
-    session.run("pytest", "-q", "-n", "2", "--timeout=600", "compat/tests", *session.posargs)
+    session.run("pytest", "-q", "-n", "2", "--timeout=600", "compat/tests", _junit(session), *session.posargs)
 
 
 @nox.session
@@ -130,8 +143,15 @@ def battery(session: nox.Session) -> None:
     """Makes this machine's cutover report, fails if a probe in it escaped, and runs the probes again with no pool."""
     _gather(session)
     allure = (f"--alluredir={OUT / 'allure'}", "--clean-alluredir")
-    pytest = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "battery", "probes/tests")
-    _as_root(session, f"HUMANWORK_TEST_REPORT={OUT / 'cutover/report.dsse.json'}", *pytest, *allure, *session.posargs)
+    pytest = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "battery", _junit(session))
+    _as_root(
+        session,
+        f"HUMANWORK_TEST_REPORT={OUT / 'cutover/report.dsse.json'}",
+        *pytest,
+        *allure,
+        "probes/tests",
+        *session.posargs,
+    )
 
 
 @nox.session
@@ -144,7 +164,7 @@ def typescript(session: nox.Session) -> None:
     nodes = [str(path / "node") for version in NODE_VERSIONS if (path := builds.from_conda_forge("nodejs", version))]
     if not nodes:
         session.warn("only the Node on PATH is tested; the others come from conda-forge, so put micromamba on PATH")
-    tests = ("examples", "worker/typescript/tests", *session.posargs)
+    tests = ("examples", "worker/typescript/tests", _junit(session), *session.posargs)
     session.run("pytest", "-q", *tests, env={"HUMANWORK_TEST_NODES": os.pathsep.join(nodes)})
 
 
@@ -159,7 +179,7 @@ def mcp(session: nox.Session) -> None:
 @nox.session
 def quick(session: nox.Session) -> None:
     """For daily work: lint, native, tests and battery."""
-    for name in ("lint", "native", "tests", "battery"):
+    for name in ("lint", "native", "gather", "tests", "battery"):
         session.notify(name)
 
 
@@ -206,12 +226,21 @@ def other_user(session: nox.Session) -> None:
         if IS_ROOT:
             os.chown(folder / "tests", 65534, 65534)
         with session.chdir(folder / "tests"):
-            pytest = [python, "-m", "pytest", "-q", "-n", "3", "-p", "no:cacheprovider", *session.posargs]
+            pytest = [python, "-m", "pytest", "-q", "-n", "4", "-p", "no:cacheprovider", *session.posargs]
+            pytest += ["--junitxml=junit.xml"]
             pytest += [f"--ignore={path}" for path in SAME_FOR_EVERY_USER]
             try:
                 session.run(*become, *environment, *pytest)
             finally:
+                if Path("junit.xml").exists():
+                    shutil.copyfile("junit.xml", _junit(session).removeprefix("--junitxml="))
                 session.run(*become, "rm", "-rf", ".hypothesis")
+
+
+@nox.session
+def boot(session: nox.Session) -> None:
+    """Starts `lab` in the background. That session then waits for it."""
+    _start_lab(session, "lab", "linux-6.1", "deploy", _add_package)
 
 
 @nox.session
@@ -238,7 +267,8 @@ def lab_kernel(session: nox.Session) -> None:
 def lab_aarch64(session: nox.Session) -> None:
     """Qualifies an aarch64 guest from the wheel: the workloads, the battery and its control."""
     session.run(str(ROOT / "dev"), "setup", "qemu-system-arm", "qemu-user-static")
-    _run_lab(session, "aarch64", "deploy", default_arguments=("-k", "test_the_build_qualifies"))
+    session.posargs[:] = session.posargs or ["-k", "test_the_build_qualifies"]
+    _run_lab(session, "aarch64", "deploy")
 
 
 @nox.session
@@ -252,25 +282,26 @@ def _add_package(folder: Path) -> None:
     shutil.copy(builds.package(), folder)
 
 
-def _run_lab(
-    session: nox.Session,
-    system: str,
-    scenario: str,
-    *additions: Callable[[Path], None],
-    default_arguments: tuple[str, ...] = (),
-) -> None:
-    """The results land in reports/out, under the session's name."""
+def _run_lab(session: nox.Session, system: str, scenario: str, *additions: Callable[[Path], None]) -> None:
+    if session.name not in _started:
+        _start_lab(session, session.name, system, scenario, *additions)
+    if _started[session.name].finish():
+        session.error(f"see {OUT / session.name / 'console.log'}")
+
+
+def _start_lab(session: nox.Session, name: str, system: str, scenario: str, *additions: Callable[[Path], None]) -> None:
+    """The results land in reports/out, under that name."""
     if platform.machine() != "x86_64":
         session.skip("NO_GO: the lab needs an x86-64 host")
-    results, machine = OUT / session.name, SYSTEMS[system].processor.machine
+    results, machine = OUT / name, SYSTEMS[system].processor.machine
     shutil.rmtree(results, ignore_errors=True)
     results.mkdir(parents=True)
-    with _scratch() as folder:
-        wheel = _wheel() if machine == platform.machine() else builds.wheel_for(machine)
-        payload.make(folder / "payload", scenario, machine, wheel, session.posargs or default_arguments)
-        for add in additions:
-            add(folder / "payload")
-        session.run(*AS_ROOT, *LAB, system, str(folder / "payload"), str(results))
+    folder = _until_exit.enter_context(_scratch()) / "payload"
+    wheel = _wheel() if machine == platform.machine() else builds.wheel_for(machine)
+    payload.make(folder, scenario, machine, wheel, session.posargs)
+    for add in additions:
+        add(folder)
+    _start(session, name, *LAB, system, str(folder), str(results))
 
 
 @nox.session
@@ -331,23 +362,44 @@ def fixtures(session: nox.Session) -> None:
     session.run(sys.executable, "-m", "hw_probes.fixtures", "evidence-fixtures")
 
 
-def _as_root(session: nox.Session, *argv: str, success_codes: tuple[int, ...] = (0,)) -> None:
+def _as_root(session: nox.Session, *argv: str) -> None:
     """Only root can probe the proxy. What it writes in reports/out is handed back."""
-    OUT.mkdir(parents=True, exist_ok=True)
     try:
-        session.run(
-            *AS_ROOT, "env", "-u", "SANDBOX_WORKER_URL", "PYTHONDONTWRITEBYTECODE=1", *argv, success_codes=success_codes
-        )
+        session.run(*AS_ROOT, *NO_WORKER, *argv)
     finally:
-        session.run(*AS_ROOT, "chown", "-R", f"{os.getuid()}:{os.getgid()}", str(OUT), log=False)
+        _hand_back(session)
+
+
+def _hand_back(session: nox.Session) -> None:
+    session.run(*AS_ROOT, "chown", "-R", f"{os.getuid()}:{os.getgid()}", str(OUT), log=False)
+
+
+def _start(session: nox.Session, name: str, *argv: str) -> None:
+    session.run(*AS_ROOT, "true", log=False)  # sudo asks for its password now, and not in the background
+    _started[name] = Background([*AS_ROOT, *argv])
+
+
+def _junit(session: nox.Session) -> str:
+    (OUT / "junit").mkdir(parents=True, exist_ok=True)
+    return f"--junitxml={OUT / 'junit' / session.name}.xml"
+
+
+def _start_gathering(session: nox.Session) -> None:
+    shutil.rmtree(OUT / "cutover", ignore_errors=True)
+    OUT.mkdir(parents=True, exist_ok=True)
+    command = (sys.executable, "-m", "hw_reports", "report", "--out", str(OUT / "cutover"), "--wheel", str(_wheel()))
+    _start(session, "gather", *NO_WORKER, *command)
 
 
 def _gather(session: nox.Session) -> None:
-    """Once for all the sessions of a run."""
+    """Makes this machine's cutover report, once for all the sessions of a run."""
     if "gather" not in _done:
-        shutil.rmtree(OUT / "cutover", ignore_errors=True)
-        command = (sys.executable, "-m", "hw_reports", "report", "--out", str(OUT / "cutover"))
-        _as_root(session, *command, "--wheel", str(_wheel()), success_codes=(0, 1))
+        if "gather" not in _started:
+            _start_gathering(session)
+        status = _started["gather"].finish()
+        _hand_back(session)
+        if status not in (0, 1):
+            session.error(f"hw-cutover report ended with the status {status}")
         _done.add("gather")
 
 

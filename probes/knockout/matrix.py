@@ -54,7 +54,7 @@ def main(lab_results: Path, lab_ran: bool) -> int:
     """Prints one record a line. The matrix goes to stderr."""
     lacks = battery.host_lacks()
     untried = {wall: lacks[need] for wall, need in _NEEDS.items() if need in lacks}
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(5) as pool:  # a trial mostly waits for the probes' deadlines
         records = list(pool.map(_try, [wall for wall in WALLS if wall not in untried]))
     rows, missing = lab_rows(lab_results)
     records += rows

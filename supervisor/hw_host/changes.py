@@ -122,8 +122,8 @@ def perform(steps: Sequence[Step]) -> None:
 def delete(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    elif os.path.lexists(path):
+        path.unlink()
 
 
 def _interrupt(*_: object) -> None:

@@ -74,9 +74,10 @@ class Qualification:
         with changes.for_a_while() as temporary:
             variables = _isolate(temporary, settings.load())
             units.start(temporary, *units.NAMES)
-            inside = ("nsenter", f"--net={_NAMESPACE}", *apparmor.prefix(), *ours("hw_reports"))
+            # If this process is killed, the report must not go on, and overwrite the next attempt's.
+            inside = ("nsenter", f"--net={_NAMESPACE}", *apparmor.prefix(), "setpriv", "--pdeathsig=KILL")
             options = ("--config", _FOLDER / "config.toml", "--out", self._out)
-            self.report = Report.make(*inside, "report", *options, variables=variables)
+            self.report = Report.make(*inside, *ours("hw_reports"), "report", *options, variables=variables)
             self.report.require_qualified()
 
 

@@ -51,7 +51,8 @@ def steps(config: Config, toolbox: bool, proxy: bool) -> Iterator[Step]:
     if (tokens := config.worker.token_file) and not os.path.lexists(tokens):
         yield Step(f"make the API's token, in {tokens}", partial(write_token, Path(tokens), config))
     if not os.path.lexists(key := signing.key_path(config.supervisor)):
-        yield Step(f"make the key that signs results, in {key}", partial(_write_key, key, units.SUPERVISOR))
+        description = f"make the key that signs results, unless {key} has one"
+        yield Step(description, partial(_write_key, key, units.SUPERVISOR))
     yield from report_key_steps()
     if proxy and not _PROXY.exists():
         yield Step(f"give the supervisor CAP_NET_ADMIN, in {_PROXY}", _enable_proxy)
@@ -121,7 +122,8 @@ def _add_toolbox(path: Path, changes: Changes) -> None:
 
 
 def _write_key(path: Path, owner: str, changes: Changes) -> None:
-    changes.write(path, SigningKey().to_pem(), 0o600, *pwd.getpwnam(owner)[2:4])
+    if not os.path.lexists(path):  # the plan could not see a key on a disk that was not yet mounted
+        changes.write(path, SigningKey().to_pem(), 0o600, *pwd.getpwnam(owner)[2:4])
 
 
 def _enable_proxy(changes: Changes) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -36,11 +37,17 @@ def fail(_):
     raise HostError("it broke")
 
 
+def write_below_a_file(changes):
+    changes.write(Path("/dev/null/file"), b"")
+
+
 def interrupt_with(number):
     return lambda _: signal.raise_signal(number)
 
 
-@pytest.mark.parametrize("ending", [fail, *map(interrupt_with, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))])
+@pytest.mark.parametrize(
+    "ending", [fail, write_below_a_file, *map(interrupt_with, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))]
+)
 def test_every_change_is_taken_back_even_under_a_second_signal(tmp_path, ending):
     (tmp_path / "file").write_text("old")
     os.chown(tmp_path / "file", 2, 3)
@@ -51,7 +58,7 @@ def test_every_change_is_taken_back_even_under_a_second_signal(tmp_path, ending)
         Step("be impatient", lambda changes: changes.on_undo(lambda: signal.raise_signal(signal.SIGINT))),
         Step("end", ending),
     ]
-    with pytest.raises(HostError if ending is fail else KeyboardInterrupt):
+    with pytest.raises({fail: HostError, write_below_a_file: NotADirectoryError}.get(ending, KeyboardInterrupt)):
         perform(steps)
     assert described(tmp_path) == before
 

@@ -92,6 +92,12 @@ def test_a_prepare_that_is_killed_can_be_run_again_and_again(sh, state):
     assert state() == before
 
 
+def test_a_disk_that_is_only_unmounted_keeps_its_key(sh):
+    key = (ROOT / "signing-key.pem").read_bytes()
+    assert "format" not in sh(f"umount {ROOT}; hw-host prepare --disk $DISK")
+    assert (ROOT / "signing-key.pem").read_bytes() == key
+
+
 def test_a_purge_leaves_the_keys(sh):
     keys = f"sha256sum {ROOT}/signing-key.pem {ETC}/*"
     before = sh(keys)

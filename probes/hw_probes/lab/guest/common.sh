@@ -22,14 +22,12 @@ collect() {
     rm /proc/cmdline
 }
 
-# tests NAME OPTION...: pytest exits 5 when the arguments select nothing.
 tests() (
-    stage "tests: $1"
+    stage tests
     cd /lab/tests
-    results="--alluredir=/lab/results/allure --junitxml=/lab/results/$1.xml"
-    shift
     eval 'set -- "$@"' "$PYTEST_ARGUMENTS"
-    "$FROM_WHEEL/pytest" -v --durations=25 --timeout=1800 -p no:cacheprovider $results "$@" || [ $? = 5 ]
+    "$FROM_WHEEL/pytest" -v --durations=25 --timeout=1800 -p no:cacheprovider \
+        --alluredir=/lab/results/allure --junitxml=/lab/results/junit.xml "$@"
 )
 
 . "/lab/scenarios/$SCENARIO.sh"

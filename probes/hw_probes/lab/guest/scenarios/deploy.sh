@@ -1,14 +1,15 @@
 # Takes the blank guest to qualified by docs/deploy.md, from the package if there is one, and tests that host.
 
 before_boot() {
-    [ ! -e "$PACKAGE" ] || . /lab/steps/install.sh >/dev/null
-    # The test build, which alone can reach GO here. It borrows the wheel's libraries, to save installing them.
+    deployed=${FROM_WHEEL%/bin}
+    [ ! -e "$PACKAGE" ] || { . /lab/steps/install.sh >/dev/null; deployed=/usr/lib/humanwork-sandbox; }
+    # The test build, which alone can reach GO here. It borrows the deployed libraries, to save installing them.
     (
         cd /opt/humanwork-sandbox
         python3 -m venv --without-pip test-build
-        echo "$PWD/$VERSION"/lib/*/site-packages >"$(echo test-build/lib/*/site-packages)/libraries.pth"
+        echo $deployed/lib/*/site-packages >"$(echo test-build/lib/*/site-packages)/libraries.pth"
         "$FROM_WHEEL/pip" --python test-build/bin/python install --no-deps --ignore-installed \
-            "$("$FROM_WHEEL/python" /lab/tests/probes/trial_build.py "$WHEEL" /lab)"
+            "$($deployed/bin/python /lab/tests/probes/trial_build.py "$WHEEL" /lab)"
     )
     "$FROM_WHEEL/hw-battery" overlay /opt/humanwork-battery >/dev/null
     collect -m 'any_worker or host or lab'
@@ -37,8 +38,9 @@ after_boot() {
     follow try-it
 
     export HUMANWORK_TEST_REPORT=/lab/results/cutover/report.dsse.json
-    failed=0
-    tests junit -m '(any_worker or host or lab) and not alone' -n 2 $(cat /lab/test-files) || failed=1
-    tests junit-alone -m alone supervisor/tests/lab || failed=1
-    return $failed
+    tests -m 'any_worker or host or lab' -n 2 $(cat /lab/test-files) || failed=1
+    # This one changes how every bwrap in the guest runs, so it comes by itself.
+    [ ! -e /lab/apparmor-4.tar ] ||
+        HUMANWORK_LAB_SCENARIO=kernel tests --junitxml=/lab/results/apparmor.xml supervisor/tests/scenarios/test_apparmor.py
+    return ${failed-0}
 }

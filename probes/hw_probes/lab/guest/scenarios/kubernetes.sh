@@ -58,5 +58,5 @@ after_boot() {
         --controllers=daemonset,serviceaccount,nodelifecycle --node-monitor-grace-period=10m
     serve kube-scheduler --kubeconfig=$KUBECONFIG --leader-elect=false --secure-port=0
     serve kubelet --kubeconfig=$KUBECONFIG --config=/etc/kubernetes/kubelet.yaml --node-ip=$NODE_ADDRESS
-    tests junit $(cat /lab/test-files)
+    tests $(cat /lab/test-files)
 }

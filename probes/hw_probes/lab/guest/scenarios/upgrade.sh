@@ -9,4 +9,4 @@ before_boot() {
     collect supervisor/tests/scenarios/test_upgrade.py
 }
 
-after_boot() { tests junit $(cat /lab/test-files); }
+after_boot() { tests $(cat /lab/test-files); }

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from lab_setup import CACHE, DIST, ROOT
+from nox_support import CACHE, DIST, ROOT
 
 RELEASED = "4bb96290e964390a7e13073f7a9f74d370bbab35"
 
@@ -32,7 +32,8 @@ def _copy_checkout(folder: Path) -> Path:
 
 
 def _build_wheel(source: Path, target: Path, machine: str | None = None) -> Path:
-    shutil.rmtree(target, ignore_errors=True)
+    for earlier in target.glob("*.whl"):
+        earlier.unlink()
     variables = os.environ | ({"_PYTHON_HOST_PLATFORM": f"linux-{machine}"} if machine else {})
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", str(target)]
     subprocess.run(build, cwd=source, env=variables, check=True)
@@ -64,6 +65,8 @@ def package() -> Path:
     with scratch() as folder:
         build = ["dpkg-buildpackage", "--build=binary", "--no-sign", "--no-pre-clean"]
         subprocess.run(build, cwd=_copy_checkout(folder / "source"), env=variables, umask=0o022, check=True)
+        for earlier in DIST.glob("*.deb"):
+            earlier.unlink()
         return Path(shutil.copy(next(folder.glob("*.deb")), DIST))
 
 

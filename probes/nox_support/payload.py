@@ -9,7 +9,7 @@ from pathlib import Path
 
 import hw_spec
 from hw_probes.lab import manual
-from lab_setup import ROOT, builds
+from nox_support import ROOT, builds
 
 KUBERNETES = "1.34"
 _KUBERNETES_PROGRAMS = {

@@ -14,7 +14,7 @@ from hw_host.changes import Changes
 
 ARCHIVE, TREE = Path("/lab/apparmor-4.tar"), Path("/srv/apparmor-4")
 
-pytestmark = [pytest.mark.lab, pytest.mark.alone, pytest.mark.skipif(not ARCHIVE.exists(), reason="nox -s lab_kernel")]
+pytestmark = pytest.mark.scenario("kernel")
 
 AS_A_USER = "aa-exec --profile restricted -- setpriv --reuid 65534 --regid 65534 --clear-groups"
 USES_A_CAPABILITY = "bwrap --unshare-user --uid 0 --cap-add ALL --ro-bind / / unshare --net true"
