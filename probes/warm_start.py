@@ -98,7 +98,7 @@ class Servers:
             self._channels[package], theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             with theirs:
                 argv = [sys.executable, "-P", __file__, package]
-                self._processes.append(subprocess.Popen(argv, stdin=theirs, start_new_session=True))
+                self._processes.append(subprocess.Popen(argv, stdin=theirs.fileno(), start_new_session=True))
             self._channels[package].recv(100)
         return self._channels[package]
 
