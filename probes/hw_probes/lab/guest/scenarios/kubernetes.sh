@@ -39,7 +39,7 @@ END
     collect supervisor/tests/scenarios/test_kubernetes.py
 }
 
-serve() { systemd-run --quiet --unit="$1" --property=Restart=on-failure "$@"; }
+serve() { systemd-run --quiet --unit="lab-$1" --property=Restart=on-failure "$@"; }
 
 after_boot() {
     export KUBECONFIG=/root/.kube/config NODE_ADDRESS
