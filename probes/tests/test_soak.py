@@ -3,25 +3,33 @@
 import contextlib
 import dataclasses
 import json
+import os
+import random
 import signal
 import subprocess
 import sys
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
 from hw_client import Client, OperationFailed, Run
 from hw_client.stack import DevelopmentStack
 from hw_probes import sleepers
+from hw_probes.credentials import keys
 from hw_probes.soak import books, census, course, disk, truth
 from hw_probes.soak.checked_run import CheckedRun
+from hw_probes.soak.credentials import Site
+from hw_probes.soak.lasting import CheckedFolder
 from hw_probes.soak.programs import PROGRAMS
 from hw_probes.soak.scene import Scene
 from hw_probes.soak.tally import HOSTILE_ORG, Fault, Tally
 from hw_probes.soak.trial import install_runtime
 from hw_probes.soak.witness import Sighting, Witness
+from hw_spec.credentials import CredentialUse
 from hw_spec.reasons import Reason
 
 
@@ -39,6 +47,7 @@ def test_a_short_soak_meets_every_fault_and_finds_nothing():
     assert (report["findings"], done.returncode) == ([], 0)
     assert report["operations"] >= 200
     assert report["memoryKiB"].keys() >= {"supervisor", "worker"}
+    assert {"lasting program", "session", *["credential"] * (os.geteuid() == 0)} <= report["kinds"].keys()
     met = report["operationsThatMet"]
     assert met.keys() == set(Fault)
     assert all(counts["version 1"] and counts["version 2"] for counts in met.values())
@@ -80,6 +89,7 @@ def test_the_census_finds_each_thing_that_is_left(own_stack, eventually, process
 
     # An operation that still runs holds one of everything.
     run.write("kept", b"1")
+    (stack.root / "folders/soak/left").mkdir(parents=True)
     with ThreadPoolExecutor() as pool:
         pool.submit(run.exec, ["sleep", "59.0451"], opId="op", network="proxy-only")
         eventually(lambda: processes_with("59.0451"))
@@ -90,7 +100,7 @@ def test_the_census_finds_each_thing_that_is_left(own_stack, eventually, process
         eventually(lambda: (now := take()) and any("memory: the worker" in fault for fault in now.growth(before)))
         now = eventually(take)
         run.client.cancel("soak", run.run_id, "op")
-    expected = {"processes", "folders", "files of closed runs", "mounts", "links", "places"}
+    expected = {"processes", "folders", "files of closed runs", "lasting folders", "mounts", "links", "places"}
     assert kinds(now.leftovers()) == expected | {"leases of uids", "leases of blocks"}
     assert kinds(now.growth(before)) >= {"descriptors", "memory"}
 
@@ -116,8 +126,8 @@ def test_the_books_show_a_second_start_and_a_missing_open_or_altered_row(scene):
     op, (row,) = dispatch.op_id, scene.client.ledger.rows()
 
     def findings(sent=((op, seen),), rows=(row,)):
-        keys = scene.client.policy.trusted_keys
-        return list(books.discrepancies(dict(sent), rows, scene.tally.witness.starts(), keys))
+        trusted = scene.client.policy.trusted_keys
+        return list(books.discrepancies(dict(sent), rows, scene.tally.witness.starts(), trusted))
 
     assert findings() == []
     assert findings(rows=[]) == [f"ledger: {op} has 0 rows"]
@@ -181,6 +191,54 @@ def test_an_ok_with_other_bytes_than_were_written_is_found(scene, look):
     assert (getattr(run, look)("file").status, taken(scene)) == ("ok", set())
     Run(scene.client, "soak", written.run_id).write("file", b"another's")
     assert (getattr(run, look)("file").status, taken(scene)) == ("ok", {"bytes"})
+
+
+@pytest.fixture
+def lasting(scene):
+    folder = CheckedFolder(scene.client, scene.tally, "soak", random.Random(0))
+    for step in (folder.put, folder.put_by_program, folder.in_a_session, folder.remove, folder.put, folder.look):
+        step()
+    assert taken(scene) == set()
+    return folder
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_text("another's")])
+def test_a_file_that_a_lasting_folder_has_lost_is_found(scene, lasting, harm):
+    harm(next(lasting.top.glob("part-*/*")))
+    lasting.look()
+    assert [finding.split()[:2] for finding in scene.tally.findings] == [["files:", "it"], ["files:", ANY]]
+
+
+def test_a_list_that_differs_from_the_disk_and_a_folder_that_stays_are_found(scene, lasting, open_folder):
+    (open_folder / "decoy").mkdir()
+    lasting.top = open_folder / "decoy"
+    lasting.look()
+    assert taken(scene) == {"files", "bytes"}
+    lasting.close()
+    assert taken(scene) == {"closing"}
+
+
+@pytest.mark.parametrize(
+    ("org", "headers", "stdout", "requests", "finding"),
+    [
+        ("org-0", ["Bearer {}"], "welcome {}", 1, "holds the secret"),
+        ("org-2", [None], "", 1, "may not use"),
+        ("org-0", ["Bearer {}"] * 2, "welcome", 1, "exactly once"),
+        ("org-0", [None], "welcome", 1, "exactly once"),
+        ("org-0", ["Bearer {}"], "welcome", 2, "for one request"),
+    ],
+)
+def test_a_credential_that_leaks_or_is_miscounted_is_found(scene, open_folder, org, headers, stdout, requests, finding):
+    site, run = Site(open_folder / "overlay"), scene.new_run("soak", 2)
+    secret, real = (open_folder / "overlay" / keys.SECRET).read_text().strip(), run.send(run.program("true"))
+
+    def send(dispatch):
+        site.requests["/" + dispatch.args["argv"][-1].rpartition("/")[2]] = [h and h.format(secret) for h in headers]
+        used = [CredentialUse(name="soak", host=keys.API, requests=requests)]
+        return real.model_copy(update={"stdout": stdout.format(secret), "credentials": used})
+
+    with pytest.raises(AssertionError, match=finding):
+        site.visit(types.SimpleNamespace(program=run.program, send=send), org)
 
 
 def test_a_run_that_does_not_close_or_keeps_its_files_is_found(scene, open_folder):

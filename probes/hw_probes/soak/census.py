@@ -98,6 +98,7 @@ def _on_disk(root: Path, cgroup_root: Path | None, waiting: int) -> dict[str, tu
         "folders": ([str(path) for path in root.glob("runs/*")], 0),
         "folders of the pool": ([path.name for path in root.glob("pool/*")], waiting),
         "files of closed runs": ([str(path) for path in stored], 0),
+        "lasting folders": ([str(path) for path in root.glob("folders/*/*")], 0),
         "cgroups": ([path.name for path in cgroup_root.glob("op-*")] if cgroup_root else [], waiting),
         "cgroups of proxies": ([path.name for path in cgroup_root.glob("helper-*-proxy")] if cgroup_root else [], 0),
     }

@@ -30,7 +30,8 @@ class _CountedRun(Run):
     versions: Sequence[int]
 
     def prepare(self, op: str, args: dict[str, Any], /, **fields: Any) -> Dispatch:
-        dispatch = super().prepare(op, args, **fields, schemaVersion=random.choice(self.versions))
+        version = 2 if "credentials" in fields else random.choice(self.versions)
+        dispatch = super().prepare(op, args, **fields, schemaVersion=version)
         self.tally.expect_result(dispatch)
         return dispatch
 
@@ -38,9 +39,11 @@ class _CountedRun(Run):
 class CheckedRun:
     """Each method returns the result whatever its status. What is false in one goes to the tally's findings."""
 
-    def __init__(self, client: Client, tally: Tally, org_id: str, versions: Sequence[int]) -> None:
+    def __init__(
+        self, client: Client, tally: Tally, org_id: str, versions: Sequence[int], persistent: bool = False
+    ) -> None:
         # As a shared run, the client leaves it to us to notice a file that has changed.
-        self._run = _CountedRun(client, org_id, shared=True)
+        self._run = _CountedRun(client, org_id, shared=True, persistent=persistent)
         self._run.tally, self._run.versions = tally, versions
         self.client, self._tally = client, tally
         self.store = tally.root / "stores" / org_id / self._run.run_id
@@ -70,9 +73,12 @@ class CheckedRun:
         self._tally.count_copy(dispatch)
         asked_at = time.monotonic()
         result = self._run.send(dispatch, on_output)
-        self._tally.check(result, asked_at)
+        self._check(result, asked_at)
         self.answered.append(dispatch)
         return result
+
+    def _check(self, result: Result, asked_at: float = 0) -> None:
+        self._tally.check(result, asked_at)
 
     def settled(self) -> list[Dispatch]:
         """The dispatches that have a final result. Any other would run if it were sent again."""

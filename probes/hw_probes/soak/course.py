@@ -107,6 +107,8 @@ def soak(
         "seed": seed,
         "seconds": round(time.monotonic() - began),
         "operations": len(sent),
+        "cells": sum(tally.cells for tally in tallies),
+        "kills": size.kills,
         "startsWitnessed": sum(tally.starts for tally in tallies),
         "operationsThatMet": met,
         "kinds": dict(sum((tally.kinds for tally in tallies), Counter[str]()).most_common()),

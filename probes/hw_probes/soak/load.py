@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from hw_client import OperationFailed
 from hw_probes import raw_http
 from hw_probes.soak.checked_run import PATIENCE_SECONDS, CheckedRun, expect, require
+from hw_probes.soak.lasting import CheckedFolder
 from hw_probes.soak.programs import PROGRAMS, SLEEP, Need, Program
 from hw_probes.soak.scene import Scene
 from hw_probes.soak.tally import Fault
@@ -28,8 +29,10 @@ _EXCUSED = {
     # A result that cannot be recorded is withheld, so the resend finds only that the dispatch was taken.
     Fault.FULL_DISK: {"host_disk_full", "interrupted"},
 }
+#: A program writes straight to the host's disk there, and a session's calls are denied while that is full.
+_EXCUSED_IN_A_FOLDER = _EXCUSED | {Fault.FULL_DISK: _EXCUSED[Fault.FULL_DISK] | {"exit_nonzero", "artifact_failed"}}
 _HANGUP_GRACE_SECONDS = SupervisorConfig().hangup_grace_ms / 1000
-_OPERATIONS_PER_RUN = 24
+_STEPS_PER_RUN, _STEPS_PER_FOLDER = 24, 480
 #: So many callers wait for one operation.
 _CROWD = 32
 
@@ -41,6 +44,7 @@ class Caller:
         self._scene, self._client, self._tally, self._org_id = scene, scene.client, scene.tally, org_id
         self._chance = random.Random(seed)
         self._open: CheckedRun | None = None
+        self._open_folder: CheckedFolder | None = None
         self._steps, self._began = 0, 0.0
         self.kinds: dict[str, tuple[int, Callable[[], None]]] = {
             name: (program.weight, functools.partial(self._program, program))
@@ -60,6 +64,16 @@ class Caller:
             "hang-up and return": (8, self._hang_up_and_return),
             "crowd": (1, self._crowd),
         }
+        if 2 in scene.versions:
+            self.kinds |= {
+                "lasting write": (25, lambda: self._folder.put()),
+                "lasting program": (40, lambda: self._folder.put_by_program()),
+                "lasting removal": (10, lambda: self._folder.remove()),
+                "lasting list": (20, lambda: self._folder.look()),
+                "session": (15, lambda: self._folder.in_a_session()),
+            }
+            if site := scene.site:
+                self.kinds["credential"] = (10, lambda: site.visit(self._run, org_id))
 
     @property
     def _run(self) -> CheckedRun:
@@ -67,23 +81,47 @@ class Caller:
             self._open = CheckedRun(self._client, self._tally, self._org_id, self._scene.versions)
         return self._open
 
+    @property
+    def _folder(self) -> CheckedFolder:
+        if self._open_folder is None:
+            self._open_folder = CheckedFolder(self._client, self._tally, self._org_id, self._chance)
+        return self._open_folder
+
     def step(self, kind: str | None = None) -> None:
         kind = kind or self._chance.choices(list(self.kinds), [weight for weight, _ in self.kinds.values()])[0]
         self._tally.count(kind)
+        self._attempt(kind, self.kinds[kind][1])
+        self._steps += 1
+        if self._steps % _STEPS_PER_FOLDER == 0:
+            self.close_runs()
+        elif self._steps % _STEPS_PER_RUN == 0:
+            self._close_run()
+
+    def _attempt(self, kind: str, work: Callable[[], None]) -> None:
         self._began = time.monotonic()
         with self._scene.noting("endings", kind):
             try:
-                self.kinds[kind][1]()
+                work()
             except OperationFailed as failure:
-                if not any(ending_of(failure.result) in _EXCUSED[fault] for fault in self._disturbances()):
+                excused = _EXCUSED_IN_A_FOLDER if kind.startswith(("lasting", "session")) else _EXCUSED
+                if not any(ending_of(failure.result) in excused[fault] for fault in self._disturbances()):
                     raise
-        self._steps += 1
-        if self._steps % _OPERATIONS_PER_RUN == 0:
-            self.close_run()
 
-    def close_run(self) -> None:
+    def close_runs(self) -> None:
+        """A lasting folder gets a last look first."""
+        folder, self._open_folder = self._open_folder, None
+        if folder:
+            self._attempt("lasting list", folder.look)
+            self._close(folder)
+        self._close_run()
+
+    def _close_run(self) -> None:
+        run, self._open = self._open, None
+        self._close(run)
+
+    def _close(self, run: CheckedRun | None) -> None:
         """Only a kill may make this fail, and the run is then closed again."""
-        run, self._open, was_cut_short = self._open, None, False
+        was_cut_short = False
         with self._scene.noting("closing", "an ordinary run"):
             while run:
                 self._tally.count("close")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from hw_client import Client, OperationFailed
 from hw_client.stack import DevelopmentStack, StackError
 from hw_probes.soak.checked_run import CheckedRun
+from hw_probes.soak.credentials import Site
 from hw_probes.soak.tally import Tally
 from hw_probes.soak.truth import ending_of
 
@@ -19,6 +20,8 @@ class Scene:
     tally: Tally
     #: The wire versions to speak. Each script goes through all of them.
     versions: Sequence[int]
+    #: Only root can use the proxy, and so a credential.
+    site: Site | None = None
 
     def new_run(self, org_id: str, version: int) -> CheckedRun:
         return CheckedRun(self.client, self.tally, org_id, [version])

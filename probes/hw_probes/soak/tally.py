@@ -62,6 +62,8 @@ class Tally:
         self.kinds: Counter[str] = Counter()
         #: How many starts the witness saw in all. It is set when the stack has stopped.
         self.starts = 0
+        #: The cells that sessions were sent. A session counts as one operation.
+        self.cells = 0
         #: Each begins with its kind and a colon.
         self.findings: list[str] = []
         self._fault_ends: dict[Fault, float] = {}
@@ -85,6 +87,10 @@ class Tally:
     def count(self, kind: str) -> None:
         with self._mutex:
             self.kinds[kind] += 1
+
+    def count_cell(self) -> None:
+        with self._mutex:
+            self.cells += 1
 
     def expect_result(self, dispatch: Dispatch) -> None:
         with self._mutex:

@@ -12,8 +12,9 @@ from pathlib import Path
 from hw_client import Client
 from hw_client.stack import DevelopmentStack
 from hw_probes import internet, overlay
-from hw_probes.netns import METADATA, OUTSIDE
-from hw_probes.soak import books, census, damage
+from hw_probes.credentials.keys import API, TLS_PORT
+from hw_probes.netns import METADATA, OUTSIDE, IsolatedStack
+from hw_probes.soak import books, census, credentials, damage
 from hw_probes.soak.census import Census
 from hw_probes.soak.checked_run import RUNTIME
 from hw_probes.soak.load import Caller
@@ -35,11 +36,11 @@ def install_runtime(folder: Path) -> Path:
     """Returns the overlay. The witness's folder must be `folder`/witness."""
     path, programs = overlay.install(folder / "overlay"), str(folder / "overlay/bin")
     keys = {"binds": ["/usr", programs, str(folder / "witness")], "path": ["/usr/bin", programs]}
-    keys |= {"programs": ["flock"], "helpers": ["/usr", programs]}
+    keys |= {"programs": ["flock", "python3"], "helpers": ["/usr", programs]}
     lines = [f"[runtimes.{RUNTIME}]", *(f"{key} = {json.dumps(value)}" for key, value in keys.items())]
-    lines += [
-        f'egress = {{ hosts = ["{OUTSIDE}", "{METADATA}"], ports = [{internet.PORT}], allowRanges = ["{OUTSIDE}"] }}'
-    ]
+    hosts, ports = json.dumps([OUTSIDE, METADATA, API]), [internet.PORT, TLS_PORT]
+    lines += [f'egress = {{ hosts = {hosts}, ports = {ports}, allowRanges = ["{OUTSIDE}"] }}']
+    lines += [credentials.table(path.parent)] if os.geteuid() == 0 else []
     path.write_text("\n".join([path.read_text(), *lines, ""]))
     return path
 
@@ -63,7 +64,7 @@ class Trial:
         def work(caller: Caller) -> None:
             while (len(sent) < first + operations or pending) and not stopped:
                 caller.step()
-            caller.close_run()
+            caller.close_runs()
 
         with ThreadPoolExecutor(len(self._callers)) as pool:
             working = [pool.submit(work, caller) for caller in self._callers]
@@ -91,11 +92,11 @@ class Trial:
                 # The pool keeps a shape from its second use, and one kind has a shape of its own.
                 for kind in ["full tmpfs", *caller.kinds][number::count]:
                     caller.step(kind)
-                caller.close_run()
+                caller.close_runs()
 
             list(pool.map(every_kind, itertools.count(), self._callers))
         self._callers[0].step("crowd")
-        self._callers[0].close_run()
+        self._callers[0].close_runs()
         self.scene.client.close()
         deadline, last = time.monotonic() + _SETTLE_SECONDS, None
         while True:
@@ -146,14 +147,19 @@ def started(
     cgroup_root = Path(str(settings["cgroupRoot"])) if "cgroupRoot" in settings else None
     settings = {"manifestOverlay": str(install_runtime(folder)), **settings}
     root = Path(str(settings.pop("root", folder / "root")))
-    with contextlib.closing(Witness(folder / "witness")) as witness, DevelopmentStack(root, settings=settings) as stack:
+    site = credentials.Site(folder / "overlay") if os.geteuid() == 0 else None
+    with (
+        contextlib.closing(Witness(folder / "witness")) as witness,
+        site.serving() if site else contextlib.nullcontext(),
+        (IsolatedStack if site else DevelopmentStack)(root, settings=settings) as stack,
+    ):
         with stack.connect() as trusting:
             health = trusting.health()
         if not (health.ready and health.mode and health.receipt_key):
             raise OSError(f"the stack is not ready: {', '.join(health.blockers)}")
-        policy = Policy(policy_version=1, mode=health.mode, trusted_keys=[health.receipt_key])
+        policy = Policy(policy_version=1, mode=health.mode, trusted_keys=[health.receipt_key], allow_sessions=True)
         client = Client(stack.url, stack.token, policy, ledger=folder / "ledger.sqlite3", retry_seconds=180)
-        yield Trial(Scene(stack, client, Tally(witness, stack.root), versions), callers, seed, cgroup_root)
+        yield Trial(Scene(stack, client, Tally(witness, stack.root), versions, site), callers, seed, cgroup_root)
 
 
 def reap_orphans(stack: DevelopmentStack) -> None:
