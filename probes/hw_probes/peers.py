@@ -1,11 +1,13 @@
 """Other sandboxes, each set up as its own documentation recommends, as targets for the same adversaries."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import secrets
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,6 +19,11 @@ from hw_probes.decoys import Decoys
 
 _PATIENCE_SECONDS = 90
 Command = Callable[[jail.Stage, list[str]], list[str]]
+SANDLOCK = (sys.executable, "-I", str(Path(__file__).with_name("sandlock_runner.py")))
+
+
+def has_sandlock() -> bool:
+    return importlib.util.find_spec("sandlock") is not None
 
 
 def _bubblewrap(stage: jail.Stage, argv: list[str]) -> list[str]:
@@ -59,6 +66,11 @@ def _nsjail(stage: jail.Stage, argv: list[str]) -> list[str]:
     return ["nsjail", *options.split(), "--cwd", "/workspace/output", "--", *argv]
 
 
+def _sandlock(stage: jail.Stage, argv: list[str]) -> list[str]:
+    """Its quick start, with the working folder writable too."""
+    return [*SANDLOCK, "run", str(stage.programs), str(stage.output), *argv]
+
+
 @dataclass
 class Peer:
     name: str
@@ -68,7 +80,8 @@ class Peer:
     lacks: dict[Need, str] = field(default_factory=lambda: {"proxy": "it is compared with its network off"})
 
     def is_usable(self) -> bool:
-        return bool(shutil.which(self.program)) and (os.geteuid() == 0 or not self.needs_root)
+        is_installed = has_sandlock() if self.program == "sandlock" else bool(shutil.which(self.program))
+        return is_installed and (os.geteuid() == 0 or not self.needs_root)
 
     def _run(self, stage: jail.Stage, argv: list[str]) -> tuple[int, bytes]:
         """Its caller has a secret in its environment and a descriptor open, as the control's has."""
@@ -104,4 +117,5 @@ PEERS = (
     Peer("gVisor", "runsc", _gvisor, needs_root=True),
     Peer("sandbox-runtime", "srt", _sandbox_runtime),
     Peer("nsjail", "nsjail", _nsjail),
+    Peer("sandlock", "sandlock", _sandlock),
 )

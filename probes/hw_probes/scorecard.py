@@ -64,7 +64,7 @@ def main() -> None:
         if peer.is_usable():
             columns[peer.name] = column(peer)
         else:
-            print(f"{peer.name} is left out: {peer.program} is not on PATH, or needs root", file=sys.stderr)
+            print(f"{peer.name} is left out: {peer.program} is not installed, or needs root", file=sys.stderr)
     rows = [["the adversary can", *columns], ["---"] * (len(columns) + 1)]
     rows += [[question, *(cells[question] for cells in columns.values())] for question in columns["this sandbox"]]
     print("\n".join(f"| {' | '.join(row)} |" for row in rows))

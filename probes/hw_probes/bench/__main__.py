@@ -2,7 +2,20 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from hw_probes.bench import costs, credentials, folders, images, launch, neighbours, network, plot, scale, sessions
+from hw_probes.bench import (
+    agents,
+    costs,
+    credentials,
+    deployed,
+    folders,
+    images,
+    launch,
+    neighbours,
+    network,
+    plot,
+    scale,
+    sessions,
+)
 from hw_probes.bench.timing import report
 from hw_probes.bench.verify import verify_microseconds
 
@@ -19,6 +32,8 @@ PARTS: dict[str, Callable[[], object]] = {
     "folders": folders.lasting,
     "images": images.against_binds,
     "calls": sessions.calls,
+    "coding-agent": agents.coding,
+    "data-agent": agents.data,
     "idle-sessions": sessions.idle,
     "floods": neighbours.floods,
     "large-runs": lambda: neighbours.large_runs(options.files),
@@ -40,7 +55,7 @@ if unknown := set(options.parts) - PARTS.keys():
 if not 1 <= options.files[0] < options.files[1] < options.files[2] <= neighbours.FILE_COUNTS[2]:
     parser.error(f"--files takes three rising numbers, from 1 to {neighbours.FILE_COUNTS[2]}")
 if options.deployed:
-    launch.deployed()
+    deployed.measure()
 for name, part in () if options.deployed else PARTS.items():
     if name in (options.parts or PARTS) and isinstance(times := part(), dict) and options.plot:
         plot.draw(times, options.plot)

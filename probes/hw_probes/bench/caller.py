@@ -1,15 +1,31 @@
 """Ours, as an API meets it: timed at the HTTP client, from the request to the signed result with cleanup done."""
 
+import contextlib
 import http.client
 import json
 import secrets
+import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from hw_client.client import Client
 from hw_client.stack import DevelopmentStack
 from hw_spec.service import METRICS_ROUTE, OPS_ROUTE
+
+LEDGER = ", with a ledger"
+
+
+@contextlib.contextmanager
+def clients(url: str, token: str) -> Iterator[dict[str, Client]]:
+    """A verifying client without a ledger and one with an SQLite ledger, by what to add to a contender's name."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Client.for_development(url, token) as plain,
+        Client.for_development(url, token, ledger=Path(folder, "ledger")) as recording,
+    ):
+        yield {"": plain, LEDGER: recording}
 
 
 class Caller:
@@ -57,6 +73,13 @@ class Caller:
         self._connection.request("GET", METRICS_ROUTE)
         rows = [line.rpartition(" ") for line in self._connection.getresponse().read().decode().splitlines()]
         return {name: float(value) for name, _, value in rows if not name.startswith("#")}
+
+
+def require_all_ok(metrics: dict[str, float]) -> None:
+    """A hostile org does not look at its results, so this asks whether its load was real."""
+    for series, count in metrics.items():
+        if series.startswith("hw_operations_total") and 'status="ok"' not in series and count:
+            raise RuntimeError(f"some operations failed: {series} is {count:.0f}")
 
 
 def memory_mib(pid: int, kind: str = "Rss") -> float:

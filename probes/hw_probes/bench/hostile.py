@@ -6,17 +6,28 @@ import itertools
 import json
 import secrets
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from threading import Event
 from typing import Any
 
-from hw_probes import raw_http
+from hw_probes import flood, raw_http
 from hw_spec.limits import MIB
 
 ORG = "hostile"
 TRUE = {"op": "exec_argv", "args": {"argv": ["true"]}}
 WRITE = {"op": "artifact_write", "args": {"path": "written", "contentBase64": "eA=="}}
+_FORKS = "import os\nfor _ in range(200): os.waitpid(os.fork() or os._exit(0), 0)"
+_WRITES = "import os\nfor n in range(64): file = open(str(n), 'wb', 0); file.write(bytes(1 << 17)); os.fsync(file)"
+#: For each way to be a bad neighbour, how many callers keep at it, and what they run. None passes a limit.
+_WORST: dict[str, tuple[int, list[str]]] = {
+    "floods": (4, ["true"]),
+    "prints": (1, flood.argv(flood.MAX_BYTES)),
+    "forks": (1, ["python3", "-Sc", _FORKS]),
+    "writes": (1, ["python3", "-Sc", _WRITES]),
+}
 
 
 def dispatch(run_id: str, fields: dict[str, Any], version: int = 1) -> bytes:
@@ -63,6 +74,25 @@ class Hostile:
 
         with ThreadPoolExecutor(threads) as pool:
             return sum(pool.map(work, range(threads)))
+
+    def do_its_worst(self, under_way: Event, stop: Event) -> Counter[str]:
+        """Sets `under_way` once each caller has had an answer. Returns how many operations of each kind it sent."""
+        kinds = [kind for kind, (callers, _) in _WORST.items() for _ in range(callers)]
+        counts = [0] * len(kinds)
+
+        def work(number: int, kind: str) -> None:
+            run_id = secrets.token_hex(8)
+            fields = {"op": "exec_argv", "args": {"argv": _WORST[kind][1]}, "limits": {"timeoutMs": 300_000}}
+            while not stop.is_set():
+                self.send(dispatch(run_id, fields | {"runtime": "toolbox"}))
+                counts[number] += 1
+                if all(counts):
+                    under_way.set()
+            self.send(dispatch(run_id, {"op": "run_close", "args": {}}))
+
+        with ThreadPoolExecutor(len(kinds)) as pool:
+            list(pool.map(work, itertools.count(), kinds))
+        return Counter(kind for kind, count in zip(kinds, counts, strict=True) for _ in range(count))
 
 
 def _accepted(answer: http.client.HTTPResponse) -> http.client.HTTPResponse:

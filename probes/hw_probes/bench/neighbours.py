@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from hw_client.stack import DevelopmentStack
 from hw_probes import flood
 from hw_probes.bench import hostile
-from hw_probes.bench.caller import Caller
+from hw_probes.bench.caller import Caller, require_all_ok
 from hw_probes.bench.hostile import Hostile
 from hw_probes.bench.timing import PAUSE_SECONDS, p95, report, take_turns
 from hw_spec.limits import MIB
@@ -51,13 +51,6 @@ class _Arena:
             time.sleep(max(PAUSE_SECONDS / 3, PAUSE_SECONDS - times[-1] / 1000))
         return times, job.result()
 
-    def require_all_ok(self) -> None:
-        """The hostile org does not look at its results, so this asks whether its load was real."""
-        counts = Caller.of(self.stack).metrics()
-        for series, count in counts.items():
-            if series.startswith("hw_operations_total") and 'status="ok"' not in series and count:
-                raise RuntimeError(f"some operations failed: {series} is {count:.0f}")
-
     def memory_mib(self, kind: str) -> float:
         """Of both daemons together. `kind` is VmRSS for now, or VmHWM for each one's peak."""
         texts = [Path(f"/proc/{process.pid}/status").read_text() for process in self.stack.processes.values()]
@@ -71,8 +64,8 @@ class _Arena:
 @contextlib.contextmanager
 def _arena() -> Iterator[_Arena]:
     with DevelopmentStack() as stack, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        yield (arena := _Arena(stack, process))
-        arena.require_all_ok()
+        yield _Arena(stack, process)
+        require_all_ok(Caller.of(stack).metrics())
 
 
 def floods() -> None:

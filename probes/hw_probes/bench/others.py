@@ -1,12 +1,16 @@
-"""The other ways to run a program. Each peer takes part if it is on PATH."""
+"""The other ways to run a program. Each peer takes part if it is installed."""
 
+import contextlib
 import json
 import os
 import shutil
 import subprocess
+import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from hw_probes import peers
 from hw_probes.bench.timing import Contender
 
 BARE = "bare bwrap"
@@ -35,12 +39,50 @@ def bare_bwrap() -> Contender:
     return spawning("bwrap", *_BWRAP.split(), TRUE)
 
 
-def quick() -> dict[str, Contender]:
+def quick(held: contextlib.ExitStack) -> dict[str, Contender]:
     found = {"no sandbox": spawning(TRUE), BARE: bare_bwrap()}
-    return found | ({"nsjail": spawning("nsjail", *_NSJAIL.split(), TRUE)} if shutil.which("nsjail") else {})
+    if shutil.which("nsjail"):
+        found["nsjail"] = spawning("nsjail", *_NSJAIL.split(), TRUE)
+    if peers.has_sandlock():
+        found["sandlock"] = _sandlock(held)
+    return found
 
 
-def slow(folder: Path) -> dict[str, Contender]:
+def _sandlock(held: contextlib.ExitStack) -> Contender:
+    """It is timed around its library call, so the start of Python does not count against it."""
+    argv = [*peers.SANDLOCK, "time", TRUE]
+    runner = held.enter_context(subprocess.Popen(argv, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+
+    def contender() -> float:
+        assert runner.stdin
+        assert runner.stdout
+        runner.stdin.write(b"\n")
+        return float(runner.stdout.read(100))
+
+    return contender
+
+
+@contextlib.contextmanager
+def ipykernel(home: Path | None = None) -> Iterator[Callable[[str], str]]:
+    """Gives a function that runs a cell, and returns all that the kernel showed for it."""
+    from jupyter_client.manager import start_new_kernel
+
+    def run_cell(code: str) -> str:
+        shown: list[object] = []
+        client.execute_interactive(code, output_hook=lambda message: shown.append(message["content"]))
+        return str(shown)
+
+    environment = {**os.environ, **({"HOME": str(home)} if home else {})}
+    manager, client = start_new_kernel(stderr=subprocess.DEVNULL, env=environment)
+    try:
+        yield run_cell
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def slow(held: contextlib.ExitStack) -> dict[str, Contender]:
+    folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
     found = {}
     if shutil.which("runsc") and os.geteuid() == 0:
         found["gVisor"] = _gvisor(folder)

@@ -3,17 +3,13 @@
 import contextlib
 import os
 import statistics
-import subprocess
-import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
-from hw_client.client import Client
 from hw_client.session import Session
 from hw_client.stack import DevelopmentStack
 from hw_probes.bench import others
-from hw_probes.bench.caller import daemons_mib
+from hw_probes.bench.caller import clients, daemons_mib
 from hw_probes.bench.others import BARE
 from hw_probes.bench.timing import Contender, report, take_turns, timed
 from hw_probes.soak.census import descendants
@@ -32,34 +28,22 @@ def _adding(session: Session) -> Contender:
     return timed(call)
 
 
-@contextlib.contextmanager
-def _ipykernel() -> Iterator[Contender]:
-    from jupyter_client.manager import start_new_kernel
-
-    manager, client = start_new_kernel(stderr=subprocess.DEVNULL)
-    try:
-        yield timed(lambda: client.execute_interactive("1 + 1", output_hook=lambda _: None))
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
-
-
 def _compare(how: str, times: dict[str, list[float]]) -> None:
     ms = {name: statistics.median(each) for name, each in times.items()}
     for name in [name for name in ms if name != BARE]:
         figure = f"{ms[name]:.2f} ms, {ms[name] / ms[BARE]:.2f}x bare bwrap's {ms[BARE]:.2f}"
-        report(f"`1 + 1`, {how}: {name}", figure, "0.5x" * (name == "no ledger"))
+        report(f"`1 + 1`, {how}: {name}", figure, "0.4x" * (name == "no ledger"))
 
 
 def calls() -> None:
     with contextlib.ExitStack() as held:
-        stack, folder = held.enter_context(DevelopmentStack()), held.enter_context(tempfile.TemporaryDirectory())
-        plain = stack.connect()
-        recording = held.enter_context(Client.for_development(stack.url, stack.token, ledger=Path(folder, "ledger")))
+        stack, run_cell = held.enter_context(DevelopmentStack()), held.enter_context(others.ipykernel())
+        stack.connect()
+        plain, recording = held.enter_context(clients(stack.url, stack.token)).values()
         runs = {"no ledger": plain.run("bench"), "on a lasting folder": plain.run("bench", persistent=True)}
         runs["with an SQLite ledger"] = recording.run("bench")
         ours = {name: _adding(held.enter_context(run.session())) for name, run in runs.items()}
-        contenders = {BARE: others.bare_bwrap(), _KERNEL: held.enter_context(_ipykernel()), **ours}
+        contenders = {BARE: others.bare_bwrap(), _KERNEL: timed(lambda: run_cell("1 + 1")), **ours}
         take_turns(20, contenders)
         _compare("after a pause", take_turns(400, contenders))
         rows: dict[str, list[float]] = {name: [] for name in contenders}
