@@ -42,6 +42,11 @@ class BrowserGone(StepError):
     """Chromium has stopped, or its page has crashed."""
 
 
+def _stopped() -> BrowserGone:
+    with open(_LOG, errors="replace") as log:
+        return BrowserGone(f"Chromium stopped: {log.read()[-1000:]}")
+
+
 def _trusting_the_proxy(flags: list[str]) -> list[str]:
     """Chromium reads no file of roots, so it is told the key that the proxy shows. Only its last such flag counts."""
     hashes = [flag.removeprefix(_TRUSTED_KEYS) for flag in flags if flag.startswith(_TRUSTED_KEYS)]
@@ -94,8 +99,11 @@ class Browser:
             {"sessionId": session} if session else {}
         )
         data = json.dumps(message).encode() + b"\0"
-        while data:
-            data = data[os.write(self._out, data) :]
+        try:
+            while data:
+                data = data[os.write(self._out, data) :]
+        except BrokenPipeError:
+            raise _stopped() from None
         return self._last_id
 
     def call(self, method: str, session: str | None = None, /, **params: Any) -> Message:
@@ -134,8 +142,7 @@ class Browser:
 
     def _read(self) -> None:
         if not (data := os.read(self._in, 1 << 20)):
-            with open(_LOG, errors="replace") as log:
-                raise BrowserGone(f"Chromium stopped: {log.read()[-1000:]}")
+            raise _stopped()
         self._partial += data
         if b"\0" in data:
             *whole, self._partial = self._partial.split(b"\0")

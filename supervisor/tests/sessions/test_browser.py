@@ -8,6 +8,8 @@ import struct
 
 import pytest
 
+from hw_guest.browser import devtools
+
 pytestmark = [
     pytest.mark.xdist_group("session-browser"),
     pytest.mark.skipif(not shutil.which("chromium-headless-shell"), reason="needs Debian's chromium-headless-shell"),
@@ -161,6 +163,14 @@ def test_a_viewport_holds_until_another_is_given(show):
     values(show.session.browse(step("screenshot", path="shot.png")))
     assert struct.unpack(">II", show.session.read("shot.png")[16:24]) == (300, 200)
     values(show("", viewport={"width": 1280, "height": 720}))
+
+
+def test_a_browser_that_is_found_dead_by_a_write_is_gone_too(monkeypatch, tmp_path):
+    monkeypatch.setenv("HW_BROWSER", "/bin/true")
+    monkeypatch.setattr(devtools, "_LOG", str(tmp_path / "log"))
+    browser = devtools.Browser()
+    with pytest.raises(devtools.BrowserGone):
+        browser.send("Page.enable", padding="x" * (1 << 20))  # more than the pipe holds
 
 
 def test_a_browser_that_dies_says_that_its_state_is_gone(run, mark, processes_with):
