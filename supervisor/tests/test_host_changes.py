@@ -15,6 +15,17 @@ from hw_spec.config import Config
 pytestmark = pytest.mark.root
 
 
+@pytest.fixture(autouse=True)
+def no_signal_is_ignored():
+    """As some are when the tests run in the background, or under nohup."""
+    ignored = [number for number in (signal.SIGINT, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_IGN]
+    for number in ignored:
+        signal.signal(number, signal.SIG_DFL)
+    yield
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def described(folder):
     def describe(path):
         content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()

@@ -131,7 +131,8 @@ def test_runs_stay_put_when_workers_join_and_leave_and_over_a_reload(fleet, work
     lines[-3] = lines[-3].replace("\n", " weight 0\n")  # the way to take a worker out that outlasts a reload
     (balancer.folder / "reordered.cfg").write_text("".join([*lines[:-3], *reversed(lines[-3:])]))
     balancer.load(balancer.folder / "reordered.cfg")
-    eventually(lambda: balancer.checks() == {"worker-1": "DRAIN", "worker-2": "UP", "worker-3": "UP"})
+    eventually(lambda: list(balancer.checks().items()) == [(f"worker-{n}", "UP") for n in (3, 2, 1)])
+    assert balancer.ask("get weight workers/worker-1").strip() == "0 (initial 0)"
     assert all(map(is_whole, runs))
     before = set((workers[0].root / "stores/acme").iterdir())
     runs_on(balancer, workers[1:], each=10)
