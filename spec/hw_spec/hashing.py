@@ -8,6 +8,7 @@ import rfc8785
 from pydantic import Field
 
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
+_SORTED = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True)
 
 
 def digest(data: bytes) -> str:
@@ -25,7 +26,7 @@ def canonical_plain(value: Any) -> bytes:
     For such a value the standard library writes the same bytes as the rfc8785 package, and is several times faster.
     The two differ only in how they sort other keys and how they write other numbers.
     """
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=True).encode()
+    return _SORTED.encode(value).encode()
 
 
 def _is_plain(value: Any) -> bool:

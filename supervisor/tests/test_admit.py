@@ -2,12 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hw_spec.credentials import Credential
 from hw_spec.dispatch import FOLDER_ARGS, HANDLER_ARGS, Dispatch
 from hw_spec.manifest import LoadedManifest
 from hw_supervisor import manifests
 from hw_supervisor.operation.admit import judge
 from hw_supervisor.operation.kinds import FOLDER_KINDS, KINDS
 from hw_supervisor.policy.endings import Ending
+from hw_supervisor.policy.terms_cache import TermsCache
 
 EXTRA = b"""
 [operations.typo]
@@ -81,3 +83,30 @@ def test_a_dispatch_gets_exactly_the_part_of_the_allowlist_that_it_names(names):
     narrowed = admitted(executableAllowlist=["/usr/bin/true", *names]).allowlist
     assert set(narrowed) <= set(admitted().allowlist)
     assert {path.rpartition("/")[2] for path in narrowed} == {"true", *names}
+
+
+def test_terms_that_are_kept_are_those_that_would_be_worked_out():
+    """Each dispatch differs from the first in one field, and comes after it."""
+    secret = Credential(hosts=["a.example"], orgs=["o"], secret_file="/secret")
+    egress = MANIFEST.egress.model_copy(update={"hosts": ["a.example"]})
+    manifest = MANIFEST.model_copy(update={"credentials": {"key": secret}, "egress": egress})
+    first = {"schemaVersion": 2, "orgId": "o", "runId": "r", "opId": "p", "op": "exec_argv", "network": "proxy-only"}
+    first |= {"args": {"argv": ["true"]}, "credentials": ["key"], "persistent": True}
+    session = {"op": "session", "args": {}}
+    others = [
+        *({"orgId": "another"}, {"credentials": None}, {"network": "off"}, {"runtime": "python"}),
+        *({"args": {"argv": ["unlisted"]}}, {"executableAllowlist": ["true"]}, {"limits": {"pidsMax": 9}}),
+        *({"persistent": None}, {"folderLimits": {"maxEntries": 9}}, {"op": "artifact_list", "args": {}}),
+        *(session, session | {"args": {"idleMs": 86_400_000}}),
+    ]
+
+    def outcome(fields, cache):
+        try:
+            return judge(Dispatch.from_wire(first | fields), manifest, cache)[1]
+        except Ending as denial:
+            return denial.reason
+
+    granted = outcome({}, cache := TermsCache(manifest))
+    assert outcome({"runId": "next", "opId": "next", "nonce": "new"}, cache) is granted
+    for fields in others:
+        assert granted != outcome(fields, cache) == outcome(fields, None), fields

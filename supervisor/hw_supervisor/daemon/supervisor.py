@@ -67,6 +67,7 @@ class Supervisor:
         with self.parts.reserve.lend_if_full():
             self.parts.stores.outcomes.write_unwritten()
             self.parts.stores.save_as_version_1()
+        self.parts.slots.removed.close()
         self.parts.network.stop()
         self.parts.root.close()
 

@@ -20,6 +20,7 @@ from hw_supervisor.policy import admission
 from hw_supervisor.policy.admission import Terms
 from hw_supervisor.policy.endings import Ending, Refusal, disk_full, stores_full
 from hw_supervisor.policy.folder import FolderUse
+from hw_supervisor.policy.terms_cache import TermsCache
 from hw_supervisor.store.budget import RunKey
 
 
@@ -28,7 +29,7 @@ def admit(parts: Parts, scheduler: Scheduler, request: Request, scope: ExitStack
     catalog, control, clearance = parts.current.catalog, request.control, None
     try:
         clearance = parts.readiness.require(catalog.loaded)
-        kind, terms = judge(request.dispatch, catalog.manifest)
+        kind, terms = judge(request.dispatch, catalog.manifest, catalog.granted)
         content = kind.expected_upload()
         if bool(content) != bool(request.sender):
             raise Refusal(400, f"op: an upload goes to {UPLOAD_ROUTE} with its content, and no other operation does.")
@@ -56,7 +57,7 @@ def admit(parts: Parts, scheduler: Scheduler, request: Request, scope: ExitStack
     return Admitted(request, catalog, clearance, kind, terms, upload)
 
 
-def judge(dispatch: Dispatch, manifest: Manifest) -> tuple[Kind[Any], Terms]:
+def judge(dispatch: Dispatch, manifest: Manifest, cache: TermsCache | None = None) -> tuple[Kind[Any], Terms]:
     """Finds the dispatch's row in the table of operations, and what the manifest grants it. Raises the denial."""
     handler = admission.handler_of(dispatch.op, manifest, KINDS.keys() | FOLDER_KINDS.keys())
     if (row := (FOLDER_KINDS if dispatch.persistent else KINDS).get(handler)) is None:
@@ -66,7 +67,7 @@ def judge(dispatch: Dispatch, manifest: Manifest) -> tuple[Kind[Any], Terms]:
         kind = row(row.model.from_wire(dispatch.args, "args"))
     except InputError as error:
         raise Ending(Reason.INVALID_ARGS, str(error)) from None
-    terms = admission.terms(dispatch, manifest, kind.program(), kind.takes_calls)
+    terms = (cache or TermsCache(manifest)).terms(dispatch, kind.program(), kind.takes_calls)
     admission.require_folder(kind.folder_use, terms)
     admission.require_env(kind.env(), dispatch, terms)
     kind.check(terms)

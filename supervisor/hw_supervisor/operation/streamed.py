@@ -20,6 +20,7 @@ T = TypeVar("T")
 Pieces = Callable[[], Iterator[bytes]]
 
 _FEW_FILES = 64
+_COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Streamed:
 
 def text_and_base64(spool: Spool, is_cut: bool, turn: Lock) -> tuple[object, object]:
     """The bytes as text, and their base64 if they are not UTF-8. A character that a cap cut in two is left out."""
+    if not spool.size:
+        return "", None
     try:
         for _ in _in_turns(_decoded(spool, "strict", is_cut), turn):
             pass
@@ -41,6 +44,8 @@ def text_and_base64(spool: Spool, is_cut: bool, turn: Lock) -> tuple[object, obj
 
 
 def base64_of(spool: Spool) -> object:
+    if not spool.size:
+        return ""
     # Pieces whose length is a multiple of three need no padding, so their encodings can be joined.
     return _string(lambda: (base64.b64encode(p).decode() for p in spool.pieces(length=3 * PIECE_BYTES)), spool.size)
 
@@ -83,7 +88,7 @@ def document(fields: Mapping[str, object], turn: Lock) -> tuple[int, Pieces]:
 
 
 def _plain(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+    return _COMPACT.encode(value).encode()
 
 
 def _canonical_pieces(value: object) -> Iterator[bytes]:

@@ -13,6 +13,7 @@ import fcntl
 import os
 import secrets
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -28,16 +29,40 @@ MakeWorkspace = Callable[[int, int | None], Workspace]
 
 #: By org. Keeps one operation from removing the org's or the run's folder while another moves its slot there.
 _PARENTS = KeyedLocks()
+_REMOVED_MAX = 16
+
+
+class RemovedFolders:
+    """Descriptors of empty folders that have been removed.
+
+    The kernel frees such a folder's block when its last descriptor is closed, and may then wait for the disk.
+    No answer needs to wait for that.
+    """
+
+    def __init__(self) -> None:
+        self._fds: deque[int] = deque()
+
+    def add(self, fd: int) -> None:
+        self._fds.append(fd)
+        self.close(all_but=_REMOVED_MAX)
+
+    def close(self, all_but: int = 0) -> None:
+        with contextlib.suppress(IndexError):  # another thread has taken the last
+            while len(self._fds) > all_but:
+                os.close(self._fds.popleft())
 
 
 class Slot:
-    def __init__(self, path: Path, uid: int | None, key: OperationKey | None, make_workspace: MakeWorkspace) -> None:
+    def __init__(
+        self, path: Path, uid: int | None, key: OperationKey | None, make: MakeWorkspace, removed: RemovedFolders
+    ) -> None:
         self.path = path
         self.uid = uid
         #: The operation whose name it has, once it has left `pool/`.
         self.key = key
         self.fd = os.open(path, linux.FOLDER)
-        self.workspace = make_workspace(self.fd, uid)
+        self.workspace = make(self.fd, uid)
+        self._removed = removed
 
     @property
     def input(self) -> Path:
@@ -76,14 +101,14 @@ class Slot:
         path = runs.joinpath(*key)
         with _PARENTS[key.org]:
             try:
-                for parent in (path.parent.parent, path.parent):
+                for parent in reversed(_parents(path)):
                     with contextlib.suppress(FileExistsError):
                         os.mkdir(parent, 0o711)
                 if not linux.is_gone(path):
                     raise OSError(errno.EEXIST, "an earlier operation with these ids is still being cleaned up")
                 os.rename(self.path, path)
             except OSError:
-                _remove_empty_parents(path)
+                self._remove_empty_parents(path)
                 raise
         self.path, self.key = path, key
 
@@ -114,16 +139,22 @@ class Slot:
         os.rmdir(self.path)
         if not linux.is_gone(self.path):
             raise OSError(f"{self.path} is still there")
-        os.close(self.fd)
+        self._removed.add(self.fd)
         if self.key:
             with _PARENTS[self.key.org]:
-                _remove_empty_parents(self.path)
+                self._remove_empty_parents(self.path)
+
+    def _remove_empty_parents(self, slot: Path) -> None:
+        for parent in _parents(slot):
+            with contextlib.suppress(OSError):
+                self._removed.add(os.open(parent, linux.FOLDER))
+            with contextlib.suppress(OSError):
+                os.rmdir(parent)
 
 
-def _remove_empty_parents(slot: Path) -> None:
-    for parent in (slot.parent, slot.parent.parent):
-        with contextlib.suppress(OSError):
-            os.rmdir(parent)
+def _parents(slot: Path) -> tuple[str, str]:
+    """The run's folder, and the org's."""
+    return (run := os.path.dirname(slot)), os.path.dirname(run)
 
 
 class Slots:
@@ -131,12 +162,13 @@ class Slots:
         self._pool = pool
         self._runs = runs
         self._make_workspace = make_workspace
+        self.removed = RemovedFolders()
 
     def acquire(self, uid: int | None) -> Slot:
         path = self._pool / secrets.token_hex(8)
         path.mkdir(0o700 if uid is None else 0o710)
         try:
-            return Slot(path, uid, None, self._make_workspace)
+            return Slot(path, uid, None, self._make_workspace, self.removed)
         except OSError:
             path.rmdir()
             raise
@@ -145,7 +177,7 @@ class Slots:
         """What an earlier supervisor left."""
         for path in [*self._runs.glob("*/*/*"), *self._pool.iterdir()]:
             key = None if path.parent == self._pool else OperationKey(*path.parts[-3:])
-            yield Slot(path, linux.leased_group(path), key, self._make_workspace)
+            yield Slot(path, linux.leased_group(path), key, self._make_workspace, self.removed)
         for parent in (*self._runs.glob("*/*"), *self._runs.glob("*")):
             with contextlib.suppress(OSError):
                 parent.rmdir()

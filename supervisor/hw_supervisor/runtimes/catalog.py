@@ -18,6 +18,7 @@ from hw_supervisor.policy import profile
 from hw_supervisor.policy.endings import Ending
 from hw_supervisor.policy.folder import Access
 from hw_supervisor.policy.profile import CATALOG, Profile, RuntimeRoot
+from hw_supervisor.policy.terms_cache import TermsCache
 from hw_supervisor.runtimes import processors, roots
 from hw_supervisor.runtimes.binds import MountPolicy
 from hw_supervisor.runtimes.etc import write_etc
@@ -76,6 +77,7 @@ class Catalog:
         self.checked = checked
         self.loaded = checked.loaded
         self.manifest: Manifest = checked.loaded.manifest
+        self.granted = TermsCache(self.manifest)
         self.folder = Path(tempfile.mkdtemp(prefix="manifest-", dir=runtime_folder))
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True).atexit = False
         self.folder.chmod(0o711)

@@ -18,7 +18,5 @@ class Denials:
 
 
 def read(table: int, names: Mapping[int, str]) -> Denials:
-    *counts, is_complete = TABLE.unpack(os.pread(table, TABLE.size, 0))
-    return Denials(
-        Counter({name: counts[number] for number, name in names.items() if counts[number]}), is_complete == 1
-    )
+    words = memoryview(os.pread(table, TABLE.size, 0)).cast("Q")
+    return Denials(Counter({name: words[number] for number, name in names.items() if words[number]}), words[-1] == 1)

@@ -28,6 +28,8 @@ _SHAPE_BUSY_SECONDS = 10
 AGE_MAX_SECONDS = 60
 _CHECK_SECONDS = 1
 _BACKOFF_SECONDS = 2
+#: A launch would compete with an answer that is still on its way through the worker and the client.
+_ANSWER_SECONDS = 0.004
 
 
 def _shape(profile: Profile) -> Shape:
@@ -58,8 +60,7 @@ class Pool:
             return sum(map(len, self._waiting.values()))
 
     def start(self) -> None:
-        if self._size:
-            self._thread.start()
+        self._thread.start()
 
     def close(self) -> None:
         self._closed = True
@@ -98,11 +99,13 @@ class Pool:
         self._used_at[shape] = now
 
     def _maintain(self) -> None:
+        """The work that no answer waits for."""
         while not self._closed:
             self._wake.clear()
             try:
-                if not self._make_one_change():
-                    self._wake.wait(_CHECK_SECONDS)
+                self._parts.slots.removed.close()
+                if not self._make_one_change() and self._wake.wait(_CHECK_SECONDS):
+                    time.sleep(_ANSWER_SECONDS)
             except Exception:
                 log.exception("the pool could not be maintained")
                 time.sleep(_CHECK_SECONDS)
@@ -111,6 +114,8 @@ class Pool:
 
     def _make_one_change(self) -> bool:
         """Throws one sandbox away or starts one. False if there was no need for either."""
+        if not self._size:
+            return False
         catalog, bwrap = self._parts.current.catalog, self._parts.readiness.survey.bwrap
         is_blocked = self._closed or bool(self._parts.readiness.blockers(catalog.loaded))
         with self._mutex:
