@@ -5,6 +5,7 @@ import runpy
 import shlex
 import stat
 import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -126,3 +127,19 @@ def test_the_report_session_fails_unless_the_lab_lacks_only_the_cosign(report_se
 
 def test_the_report_session_does_not_judge_an_earlier_runs_lab(report_session, evidence):
     assert report_session(evidence, lab=edited(evidence, BUILD_FAULTS["probe_escaped"]), lab_ran=False) == ""
+
+
+def test_a_run_that_fails_ends_with_the_tests_that_failed(tmp_path):
+    pytest.importorskip("nox")
+    (tmp_path / "test_it.py").write_text("def test_sum(): assert 1 + 1 == 3\ndef test_fine(): pass\n")
+    (tmp_path / "noxfile.py").write_text(f"""
+import pathlib, nox
+from nox_support import failures
+failures.list_at_exit(pathlib.Path("out"))
+@nox.session(python=False)
+def first(session): session.run({sys.executable!r}, "-m", "pytest", "-q", "--junitxml=out/junit/first.xml")
+@nox.session(python=False)
+def second(session): print("much\\n" * 100)
+""")
+    done = subprocess.run([sys.executable, "-m", "nox"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "  test_it::test_sum: assert (1 + 1) == 3")

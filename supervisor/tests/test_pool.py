@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import json
 import os
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +15,9 @@ from hw_client import Run
 from hw_spec.config import SupervisorConfig
 from hw_supervisor import linux
 from hw_supervisor.daemon.supervisor import Supervisor
+from hw_supervisor.operation.control import Control
+from hw_supervisor.operation.perform import perform
+from hw_supervisor.operation.receive import receive
 from hw_supervisor.runtimes.catalog import Catalog
 
 
@@ -81,6 +86,23 @@ def test_it_shows_its_runs_files_and_the_next_shows_none_of_them(own_stack, fill
     filled(stack, 2)
     assert Run(run.client, "other").exec(find).stdout == ""
     eventually(lambda: metrics(stack)["hw_pool_claims_total", "hit"] == 3)
+
+
+def test_an_org_that_runs_something_leaves_the_last_one_to_others(open_folder, eventually):
+    with Supervisor(SupervisorConfig(mode="development", root=str(open_folder), pool_size=2)) as supervisor:
+        scheduler = supervisor.scheduler
+        eventually(lambda: scheduler.pool.waiting == 2)
+        scheduler.pool._shortest = lambda wanted: None  # so that it is not refilled
+        scheduler.capacity.enter("busy", 0, 0, Control())
+
+        def hits_after(org, op_id):
+            fields = {"schemaVersion": 2, "orgId": org, "runId": "r", "opId": op_id, "op": "exec_argv"}
+            request = receive(json.dumps(fields | {"args": {"argv": ["true"]}}).encode())
+            request.control.callers.append(SimpleNamespace(is_gone=lambda: False))
+            assert perform(supervisor.parts, scheduler, request).reason is None
+            return scheduler.pool.takes["hit"]
+
+        assert [hits_after("busy", "first"), hits_after("busy", "second"), hits_after("quiet", "third")] == [1, 1, 2]
 
 
 def test_other_limits_get_a_sandbox_of_their_own_shape(own_stack, filled, metrics, eventually):

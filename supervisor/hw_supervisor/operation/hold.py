@@ -40,6 +40,7 @@ def hold(parts: Parts, scheduler: Scheduler, planned: Planned, scope: ExitStack)
         resources = box.resources
         if isinstance(box, LaunchFailed):
             raise box.error
+        box.compute.share(among=scheduler.running_for(request.dispatch.org_id))
         if reads_store and snapshot is None:
             snapshot = claimed.store.link_into(box.slot.input, selection)
         request.control.report_progress("hold", uid=box.slot.uid, pid=box.gate.pid, cgroup=box.compute.name)
@@ -110,14 +111,16 @@ def _get_sandbox(
 ) -> AtGate | LaunchFailed:
     admitted = planned.admitted
     catalog, bwrap, request = admitted.catalog, admitted.clearance.bwrap, admitted.request
+    among = scheduler.running_for(request.dispatch.org_id)
     if visit:
         order = SpareOrder(catalog, planned.profile, bwrap, visit.folder.top.lstat().st_ino)
         waiting = scheduler.take_spare(request.dispatch.key, order)
         if visit.use is FolderUse.ANYTHING:
             scope.callback(scheduler.order_spare, request.dispatch.key, order)
     else:
-        waiting = None if view else scheduler.take_from_pool(catalog, planned.profile, bwrap)
+        waiting = None if view else scheduler.take_from_pool(catalog, planned.profile, bwrap, among > 1)
     if waiting:
         return waiting
     with parts.launches[request.dispatch.org_id]:
-        return launch(parts, catalog, planned.profile, bwrap, request.control, view, visit.folder if visit else None)
+        folder = visit.folder if visit else None
+        return launch(parts, catalog, planned.profile, bwrap, request.control, view, folder, among)

@@ -36,10 +36,11 @@ def launch(
     control: Control,
     view: View | None = None,
     folder: Folder | None = None,
+    among: int = 1,
 ) -> AtGate | LaunchFailed:
     """The slot's input is `view` if there is one, and else an empty folder that can be filled until `go`.
 
-    A sandbox that is given a lasting `folder` runs under that folder's uid.
+    A sandbox that is given a lasting `folder` runs under that folder's uid. Its org runs `among` operations.
     """
     acquired = Resources()
     try:
@@ -56,6 +57,7 @@ def launch(
         acquired = replace(acquired, quotas=(quotas := parts.disk.acquire(slot)))
         slot.hand_over()
         acquired = replace(acquired, compute=(compute := parts.compute.acquire(uid)))
+        compute.share(among)
 
         argv = (str(bwrap.binary.path), *profile.arguments)
         with slot.linking_to(folder.top) if folder else contextlib.nullcontext():

@@ -90,10 +90,13 @@ class Scheduler(Protocol):
     def place(self, request: Request, memory_bytes: int) -> AbstractContextManager[None]:
         """Waits for a place among the running operations. Raises Refusal, or the order to stop."""
 
+    def running_for(self, org: str) -> int:
+        """How many places this org has."""
+
     def room_for_session(self, request: Request, memory_bytes: int) -> AbstractContextManager[None]:
         """A session needs this beside its place. Raises Refusal."""
 
-    def take_from_pool(self, catalog: Catalog, profile: Profile, bwrap: Bwrap) -> AtGate | None:
+    def take_from_pool(self, catalog: Catalog, profile: Profile, bwrap: Bwrap, leaves_last: bool) -> AtGate | None:
         """A sandbox that was started ahead of time with exactly these, if one waits. It is given out only once."""
 
     def order_spare(self, key: OperationKey, order: SpareOrder) -> None:

@@ -45,6 +45,9 @@ class ComputeLease(Protocol):
     #: Whether cgroup.kill was used.
     killed: bool
 
+    def share(self, among: int) -> None:
+        """While the processors are all busy, `among` operations of one org together get about as much as one."""
+
     def limit(self, limits: Limits, init: Init) -> Applied:
         """Applies the limits to a sandbox at the gate, and reads them back."""
 

@@ -19,6 +19,8 @@ from hw_supervisor.resources import Applied, ComputeLease, Init
 #: Each controller, with the file that shows the kernel can set its limit.
 CONTROLLERS = {"pids": "pids.max", "memory": "memory.max", "cpu": "cpu.max", "io": "io.max"}
 _EMPTY_WITHIN_SECONDS = 5
+#: A weight lasts for its operation's life, and idle sessions lower it too, so it has a floor.
+_USUAL_WEIGHT, _LEAST_WEIGHT = 100, 10
 #: The counter of refused calls is in an operation's cgroup, and is not one of its pidsMax.
 _COUNTER = 1
 #: A helper is one process. The memory is for the one that reads a browser's report.
@@ -83,6 +85,7 @@ class Cgroup:
         self.cgroup: int | None = self._fd
         self.name: str | None = str(path)
         self.killed = False
+        self._weight = _USUAL_WEIGHT
 
     def _read(self, name: str) -> str:
         return linux.read_text(name, self._fd).strip()
@@ -103,6 +106,11 @@ class Cgroup:
         linux.write_text("cgroup.procs", str(pid), self._fd)
         if str(pid) not in self._read("cgroup.procs").split():
             raise OSError(f"the process {pid} is not in {self._path}")
+
+    def share(self, among: int) -> None:
+        if (weight := max(_LEAST_WEIGHT, _USUAL_WEIGHT // among)) != self._weight:
+            linux.write_text("cpu.weight", str(weight), self._fd)
+            self._weight = weight
 
     def limit(self, limits: Limits, init: Init) -> Applied:
         if str(init.pid) not in self._read("cgroup.procs").split():

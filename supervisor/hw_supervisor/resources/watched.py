@@ -38,6 +38,9 @@ class WatchedProcesses:
     def admit(self, pid: int) -> None:
         """There is no cgroup to move it to."""
 
+    def share(self, among: int) -> None:
+        """Nor one to give a weight."""
+
     def limit(self, limits: Limits, init: Init) -> Applied:
         pids_max = init.limit_processes(limits.pids_max - _OUTSIDE) + _OUTSIDE
         return {

@@ -102,6 +102,9 @@ class Capacity:
             raise Refusal(ticket.refusal.status, str(ticket.refusal))
         raise _busy("no place came free in time")
 
+    def running_for(self, org: str) -> int:
+        return self._counts[org]
+
     def leave(self, org: str, memory: int) -> None:
         with self._mutex:
             self._count(org, memory, -1)

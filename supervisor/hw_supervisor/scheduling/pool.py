@@ -72,12 +72,14 @@ class Pool:
         """Starts what is missing now. Without this call, that happens within a second."""
         self._wake.set()
 
-    def take(self, catalog: Catalog, profile: Profile, bwrap: Bwrap) -> AtGate | None:
+    def take(self, catalog: Catalog, profile: Profile, bwrap: Bwrap, leaves_last: bool = False) -> AtGate | None:
+        """An org that runs something else `leaves_last`, so that its flood does not make a quiet org launch."""
         shape = _shape(profile)
         with self._mutex:
             if shape != _shape(catalog.default_profile):
                 self._note_use(shape)
-            for box in self._waiting.get(shape, ()):
+            waiting = self._waiting.get(shape, ())
+            for box in () if leaves_last and len(waiting) == 1 < self._size else waiting:
                 if box.catalog is catalog and box.bwrap is bwrap and box.sandbox.is_waiting():
                     self._waiting[shape].remove(box)
                     self.takes["hit"] += 1

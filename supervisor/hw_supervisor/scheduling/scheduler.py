@@ -44,11 +44,14 @@ class HostScheduler:
         finally:
             self.capacity.leave(request.dispatch.org_id, memory_bytes)
 
+    def running_for(self, org: str) -> int:
+        return self.capacity.running_for(org)
+
     def room_for_session(self, request: Request, memory_bytes: int) -> contextlib.AbstractContextManager[None]:
         return self._session_room.take(request.dispatch.org_id, memory_bytes)
 
-    def take_from_pool(self, catalog: Catalog, profile: Profile, bwrap: Bwrap) -> AtGate | None:
-        return self.pool.take(catalog, profile, bwrap)
+    def take_from_pool(self, catalog: Catalog, profile: Profile, bwrap: Bwrap, leaves_last: bool) -> AtGate | None:
+        return self.pool.take(catalog, profile, bwrap, leaves_last)
 
     def order_spare(self, key: OperationKey, order: SpareOrder) -> None:
         self.spares.order(key, order)

@@ -183,6 +183,14 @@ def test_the_workspace_helper_has_a_cgroup_of_its_own(rig):
     assert rig.leftovers() == []
 
 
+def test_the_operations_of_one_org_share_a_cpu_weight(rig, sleeper):
+    rig.prepare().serve()
+    running = [sleeper() for _ in range(3)]
+    weights = [(rig.cgroup / f"op-{slot.stat().st_gid}/cpu.weight").read_text() for slot, _ in running]
+    assert weights == ["100\n", "50\n", "33\n"]
+    assert [finish().status for _, finish in running] == ["ok"] * 3
+
+
 @pytest.mark.usefixtures("shipping_the_test_adr")
 def test_production_needs_the_amendment_only_for_a_manifest_that_opts_in(rig, eventually):
     papers = rig.prepare().place / "papers"
