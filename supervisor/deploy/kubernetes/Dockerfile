@@ -9,7 +9,7 @@ ARG RUNTIME_PACKAGES=""
 COPY dist/humanwork-sandbox_*.deb /tmp/
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \
-        /tmp/humanwork-sandbox_*.deb systemd-standalone-sysusers netbase ${RUNTIME_PACKAGES} \
+        /tmp/humanwork-sandbox_*.deb systemd-standalone-sysusers mount netbase ${RUNTIME_PACKAGES} \
     && apt-get clean && rm -r /var/lib/apt/lists/* /tmp/*.deb
 ENV PATH=/usr/lib/humanwork-sandbox/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8
 RUN install /usr/share/humanwork-sandbox/kubernetes/hw-node /usr/local/bin/

@@ -109,9 +109,12 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 6
           # A blocker is no reason to restart, so this does not ask /health.
+          startupProbe:
+            tcpSocket: {port: https}
+            periodSeconds: 5
+            failureThreshold: 60
           livenessProbe:
             tcpSocket: {port: https}
-            initialDelaySeconds: 30
           volumeMounts:
             - {name: config, mountPath: /config, readOnly: true}
             - {name: run, mountPath: /run/humanwork-sandbox, readOnly: true}

@@ -1,6 +1,7 @@
 """The shipped DaemonSet and the image of the shipped Dockerfile, on a cluster of one node."""
 
 import os
+import re
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -71,7 +72,7 @@ def test_the_battery_passes_in_the_pod_and_it_becomes_ready(sh, pod, eventually)
     sh(f"mkfs.xfs -q $DISK; mount -o prjquota,nodev,nosuid $DISK {ROOT}; {KUBECTL} delete pod {pod()}")
     ended = eventually(lambda: pod("status.initContainerStatuses[0].*.terminated.exitCode"), 1500)
     said = sh(f"{KUBECTL} logs {pod()} --container smoke")
-    assert (ended, said.count("contained  ")) == ("0", len(CONTRACTS))
+    assert (ended, said.count("contained  ")) == ("0", len(CONTRACTS)), re.findall("(?m)^hw-node: .*", said)
     sh(f"{KUBECTL} wait --for=condition=Ready --timeout=600s pod/{pod()}")
     assert pod("status.containerStatuses[*].restartCount") == "0 0"
 
