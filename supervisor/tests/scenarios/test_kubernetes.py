@@ -1,7 +1,6 @@
 """The shipped DaemonSet and the image of the shipped Dockerfile, on a cluster of one node."""
 
 import os
-import re
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,7 +28,7 @@ FITTED = {
 @pytest.fixture
 def pod(sh):
     """The pod's name, or what `--output` asks of it."""
-    return lambda field="metadata.name": sh(f"{KUBECTL} get pods --output 'jsonpath={{.items[*].{field}}}'; sleep 5")
+    return lambda field="metadata.name": sh(f"{KUBECTL} get pods --output 'jsonpath={{.items[*].{field}}}'; sleep 10")
 
 
 @pytest.fixture
@@ -71,9 +70,9 @@ def test_no_worker_starts_on_a_node_without_quotas(sh, pod, eventually):
 def test_the_battery_passes_in_the_pod_and_it_becomes_ready(sh, pod, eventually):
     sh(f"mkfs.xfs -q $DISK; mount -o prjquota,nodev,nosuid $DISK {ROOT}; {KUBECTL} delete pod {pod()}")
     ended = eventually(lambda: pod("status.initContainerStatuses[0].*.terminated.exitCode"), 1500)
-    said = sh(f"{KUBECTL} logs {pod()} --container smoke")
-    assert (ended, said.count("contained  ")) == ("0", len(CONTRACTS)), re.findall("(?m)^hw-node: .*", said)
+    assert set(ended.split()) == {"0"}, pod("status.initContainerStatuses[0].*.terminated.message")
     sh(f"{KUBECTL} wait --for=condition=Ready --timeout=600s pod/{pod()}")
+    assert sh(f"{KUBECTL} logs {pod()} --container smoke").count("contained  ") == len(CONTRACTS)
     assert pod("status.containerStatuses[*].restartCount") == "0 0"
 
 
