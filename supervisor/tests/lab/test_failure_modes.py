@@ -17,8 +17,8 @@ from hw_supervisor.resources import helper
 pytestmark = pytest.mark.lab
 
 
-def assert_blocked_by(rig, eventually, *blockers):
-    eventually(lambda: set(rig.client.health().blockers) == {*blockers, "adr_cosign_pending"})
+def assert_blocked_by(rig, eventually, *blockers, perhaps=()):
+    eventually(lambda: set(rig.client.health().blockers).difference(perhaps) == {*blockers, "adr_cosign_pending"})
     health, result = rig.client.health(), rig.run().exec(["echo", "ran"])
     assert (health.ready, health.cutover) == (False, "NO_GO")
     assert (result.status, result.reason, result.stdout) == ("denied", "host_not_ready", "")
@@ -47,7 +47,8 @@ def test_quotas_that_are_switched_off_under_a_running_supervisor_are_noticed(rig
     eventually(rig.waiting)  # its quotas were still enforced when it was started
     rig.sh(f"xfs_quota -x -c 'disable -p' {rig.root}")
     assert rig.run().exec(["echo", "ran"]).stdout == ""
-    assert_blocked_by(rig, eventually, "project_quota_unavailable")
+    # If that operation came before the next check of the host, its failure has set off a trial.
+    assert_blocked_by(rig, eventually, "project_quota_unavailable", perhaps=["sandbox_launch_failed"])
     eventually(lambda: not rig.waiting())
 
 

@@ -78,7 +78,7 @@ def test_the_battery_passes_in_the_pod_and_it_becomes_ready(sh, pod, eventually)
 
 def test_an_operation_through_the_nodes_port_is_fully_enforced(worker):
     result = worker.run("acme").exec(["python3", "-c", "print(6 * 7)"])
-    assert (result.status, result.stdout, result.sandbox_backend) == ("ok", "42\n", "linux-bwrap-supervisor")
+    assert (result.status, result.stdout, result.unenforced) == ("ok", "42\n", [])
     greedy = worker.run("acme").exec(["python3", "-c", "b'x' * (200 << 20)"], limits={"memoryMaxBytes": 64 << 20})
     assert greedy.reason == "memory_limit"
 
