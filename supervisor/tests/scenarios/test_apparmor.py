@@ -16,7 +16,8 @@ ARCHIVE, TREE = Path("/lab/apparmor-4.tar"), Path("/srv/apparmor-4")
 
 pytestmark = pytest.mark.scenario("kernel")
 
-AS_A_USER = "aa-exec --profile restricted -- setpriv --reuid 65534 --regid 65534 --clear-groups"
+UNCONFINED = "setpriv --reuid 65534 --regid 65534 --clear-groups"
+AS_A_USER = f"aa-exec --profile restricted -- {UNCONFINED}"
 USES_A_CAPABILITY = "bwrap --unshare-user --uid 0 --cap-add ALL --ro-bind / / unshare --net true"
 WITHDRAWN = "abi <abi/4.0>, profile humanwork-bwrap /usr/bin/bwrap flags=(unconfined) { userns, }"
 
@@ -48,7 +49,7 @@ def changes(monkeypatch, tmp_path):
     assert passes("systemctl restart hw-supervisor")
 
 
-def test_only_the_supervisor_gets_user_namespaces_and_the_battery_holds_under_the_profile(changes, python, command):
+def test_only_the_supervisor_gets_user_namespaces_and_the_battery_holds_under_the_profile(changes, python):
     assert not passes(f"{AS_A_USER} unshare --user true")
     Path("/etc/apparmor.d/humanwork-bwrap").write_text(WITHDRAWN)
     assert passes(f"apparmor_parser --replace /etc/apparmor.d/humanwork-bwrap; {AS_A_USER} {USES_A_CAPABILITY}")
@@ -62,8 +63,10 @@ def test_only_the_supervisor_gets_user_namespaces_and_the_battery_holds_under_th
     changes.on_undo(lambda: passes(f"apparmor_parser --remove {ubuntus}"))
     assert passes(f"apparmor_parser --replace {ubuntus}; {AS_A_USER} bwrap --unshare-user --ro-bind / / true")
     assert not passes(f"{AS_A_USER} {USES_A_CAPABILITY}")
-    # An ordinary user's stack needs Ubuntu's profile alone.
-    assert passes(f"cd /; {AS_A_USER} env -i PATH=/usr/bin HOME=/tmp hw-sandbox run -- true")
+    # An ordinary user's stack works under Ubuntu's profile. Such a user is unconfined, and the stand-in would not do:
+    # after no_new_privs, the kernel lets only an unconfined process enter another profile.
+    in_a_sandbox = "hw-sandbox run -- grep unpriv_bwrap /proc/self/attr/current"
+    assert passes(f"cd /; {UNCONFINED} env -i PATH=/usr/bin HOME=/tmp {in_a_sandbox}")
 
     assert passes("systemctl restart hw-supervisor")
     label = python("print(open('/proc/self/attr/current').read())", network="proxy-only")
