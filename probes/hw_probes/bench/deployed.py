@@ -12,7 +12,7 @@ from hw_probes.bench.hostile import Hostile
 from hw_probes.bench.others import BARE
 from hw_probes.bench.timing import Contender, p99, report, take_turns
 
-_ROUNDS, _SPELLS, _TURNS_IN_A_SPELL = 100, 4, 50
+_ROUNDS, _SPELLS, _TURNS_IN_A_SPELL = 100, 2, 50
 
 
 def measure() -> None:

@@ -91,7 +91,8 @@ def throughput() -> None:
     with contextlib.ExitStack() as held:
         stack, loops = held.enter_context(DevelopmentStack()), dict[str, list[Contender]]()
         for _ in range(_CLIENTS):
-            ours = {OURS: Caller.of(stack), **through(held.enter_context(clients(stack.url, stack.token)))}
+            ours: dict[str, Contender] = {OURS: Caller.of(stack)}
+            ours |= through(held.enter_context(clients(stack.url, stack.token)))
             for name, contender in (others.quick(held) | ours).items():
                 loops.setdefault(name, []).append(contender)
         del loops["no sandbox"]

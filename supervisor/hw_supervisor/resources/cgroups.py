@@ -21,6 +21,8 @@ CONTROLLERS = {"pids": "pids.max", "memory": "memory.max", "cpu": "cpu.max", "io
 _EMPTY_WITHIN_SECONDS = 5
 #: A weight lasts for its operation's life, and idle sessions lower it too, so it has a floor.
 _USUAL_WEIGHT, _LEAST_WEIGHT = 100, 10
+#: Every org waits for the daemon, and its Python can keep only one processor busy.
+_DAEMON_WEIGHT = 1000
 #: The counter of refused calls is in an operation's cgroup, and is not one of its pidsMax.
 _COUNTER = 1
 #: A helper is one process. The memory is for the one that reads a browser's report.
@@ -217,6 +219,7 @@ class Cgroups:
                 linux.write_text(f"{self._root}/daemon/cgroup.procs", "0")
             if missing := [f"+{name}" for name in CONTROLLERS if name not in enabled]:
                 linux.write_text(f"{self._root}/cgroup.subtree_control", " ".join(missing))
+            linux.write_text(f"{self._root}/daemon/cpu.weight", str(_DAEMON_WEIGHT))
 
     def acquire(self, uid: int | None) -> ComputeLease:
         return self._create(f"op-{uid}")

@@ -34,6 +34,11 @@ def mask(*names):
     return sum(1 << linux.CAPABILITIES[f"CAP_{name}"] for name in ("CHOWN", "SETGID", "SETUID", "SYS_ADMIN", *names))
 
 
+@pytest.mark.parametrize("cgroup", ["hw-supervisor.service/daemon", "hw-worker.service"])
+def test_each_daemon_outweighs_a_sandbox(cgroup):
+    assert Path("/sys/fs/cgroup/system.slice", cgroup, "cpu.weight").read_text() == "1000\n"
+
+
 def test_cap_net_admin_comes_only_with_the_proxy(python):
     assert python("pass", network="proxy-only").effective_network == "proxy-only"
     restart = "systemctl daemon-reload; systemctl restart hw-supervisor"
