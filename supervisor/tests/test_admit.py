@@ -106,7 +106,7 @@ def test_terms_that_are_kept_are_those_that_would_be_worked_out():
         except Ending as denial:
             return denial.reason
 
-    granted = outcome({}, cache := TermsCache(manifest))
+    granted = outcome({}, cache := TermsCache())
     assert outcome({"runId": "next", "opId": "next", "nonce": "new"}, cache) is granted
     for fields in others:
         assert granted != outcome(fields, cache) == outcome(fields, None), fields

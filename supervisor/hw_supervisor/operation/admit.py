@@ -67,7 +67,7 @@ def judge(dispatch: Dispatch, manifest: Manifest, cache: TermsCache | None = Non
         kind = row(row.model.from_wire(dispatch.args, "args"))
     except InputError as error:
         raise Ending(Reason.INVALID_ARGS, str(error)) from None
-    terms = (cache or TermsCache(manifest)).terms(dispatch, kind.program(), kind.takes_calls)
+    terms = (cache or admission).terms(dispatch, manifest, kind.program(), kind.takes_calls)
     admission.require_folder(kind.folder_use, terms)
     admission.require_env(kind.env(), dispatch, terms)
     kind.check(terms)

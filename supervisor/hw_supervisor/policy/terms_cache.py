@@ -11,18 +11,17 @@ _KEY_MAX_CHARACTERS, _KEYS_MAX = 2048, 64
 
 
 class TermsCache:
-    """`admission.terms` for one manifest. A denial is never kept."""
+    """`admission.terms`, for the one manifest of its catalog. A denial is never kept."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
+    def __init__(self) -> None:
         self._granted: dict[tuple[str, str | None], Terms] = {}
 
-    def terms(self, dispatch: Dispatch, program: str | None, is_session: bool) -> Terms:
+    def terms(self, dispatch: Dispatch, manifest: Manifest, program: str | None, is_session: bool) -> Terms:
         asked = dispatch.model_dump_json(exclude=_OWN)
         if is_session or len(asked) > _KEY_MAX_CHARACTERS:  # a session's terms depend on its args
-            return admission.terms(dispatch, self._manifest, program, is_session)
+            return admission.terms(dispatch, manifest, program, is_session)
         if (terms := self._granted.get((asked, program))) is None:
             if len(self._granted) >= _KEYS_MAX:
                 self._granted.clear()
-            terms = self._granted[asked, program] = admission.terms(dispatch, self._manifest, program)
+            terms = self._granted[asked, program] = admission.terms(dispatch, manifest, program)
         return terms

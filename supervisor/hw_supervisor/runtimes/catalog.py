@@ -77,7 +77,7 @@ class Catalog:
         self.checked = checked
         self.loaded = checked.loaded
         self.manifest: Manifest = checked.loaded.manifest
-        self.granted = TermsCache(self.manifest)
+        self.granted = TermsCache()
         self.folder = Path(tempfile.mkdtemp(prefix="manifest-", dir=runtime_folder))
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True).atexit = False
         self.folder.chmod(0o711)

@@ -110,7 +110,9 @@ test("only a run's first program is said to have perhaps run twice behind a bala
   t.after(() => balancer.close().closeAllConnections());
   const warned = [];
   process.on("warning", (warning) => warning.name === "MayHaveRunTwice" && warned.push(warning.result.opId));
-  const run = new Client({ url: `http://127.0.0.1:${balancer.address().port}` }).run("acme");
+  const { SANDBOX_WORKER_TOKEN: token, SANDBOX_POLICY: policy } = process.env;
+  const url = `http://127.0.0.1:${balancer.address().port}`;
+  const run = new Client({ url, token, policy, onLedgerRow: null }).run("acme");
   const first = await run.exec(["true"]);
   await run.exec(["true"]);
   await run.close();
