@@ -340,7 +340,7 @@ def report(session: nox.Session) -> None:
 
 @nox.session
 def scorecard(session: nox.Session) -> None:
-    """The same adversaries under each peer that is on PATH."""
+    """The same adversaries under each peer that is installed."""
     session.run(*AS_ROOT, "env", f"PATH={os.environ['PATH']}", sys.executable, "-B", "-m", "hw_probes.scorecard")
 
 
