@@ -1,29 +1,15 @@
-"""Writing files whole, and the key that signs reports."""
+"""The key that signs reports, and the keys that check them."""
 
 import os
 import re
 import shlex
 import stat
-import tempfile
 from pathlib import Path
 
+from hw_spec.destinations import replace as replace
 from hw_spec.dsse import SigningKey, key_id
 from hw_spec.errors import refuse
 from hw_spec.wire import read_file
-
-
-def replace(path: Path, data: bytes) -> None:
-    """Writes a file atomically: a reader sees the old content or the new, and a failure leaves the old."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with open(descriptor, "wb") as file:
-            os.fchmod(descriptor, 0o644)
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
 
 
 def read_key(path: Path) -> SigningKey:

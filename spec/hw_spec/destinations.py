@@ -1,4 +1,4 @@
-"""Checks that a command can write where an option tells it to, before the work begins."""
+"""Checks that a command can write where an option tells it to, and writes a file there whole."""
 
 import os
 import tempfile
@@ -44,3 +44,19 @@ def _check_parent(option: str, path: Path) -> None:
     check_folder(option, path.parent)
     if not os.path.isdir(path.parent):
         raise refuse(option, f"the folder {path.parent} does not exist; make it, or name a file in another")
+
+
+def replace(path: Path, data: bytes, mode: int = 0o644, owner: tuple[int, int] | None = None) -> None:
+    """Writes a file atomically: a reader sees the old content or the new, and a failure leaves the old."""
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with open(descriptor, "wb") as file:
+            if owner:
+                os.fchown(descriptor, *owner)
+            os.fchmod(descriptor, mode)
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

@@ -5,13 +5,13 @@ import os
 import shutil
 import signal
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from hw_host.programs import HostError
+from hw_spec.destinations import replace
 from hw_spec.text import inert
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -65,7 +65,7 @@ class Changes:
     def write(self, path: Path, data: bytes, mode: int = 0o644, uid: int = 0, gid: int = 0) -> None:
         self.make_folder(path.parent)
         self._note_content(path)
-        _replace(path, data, mode, uid, gid)
+        replace(path, data, mode, (uid, gid))
 
     def edit(self, path: Path, data: bytes) -> None:
         """Keeps the file's owner and mode, and a link that leads to it."""
@@ -88,7 +88,7 @@ class Changes:
             self.on_undo(lambda: path.unlink(missing_ok=True))
         elif path.exists():
             data, status = path.read_bytes(), path.stat()
-            self.on_undo(lambda: _replace(path, data, status.st_mode & 0o7777, status.st_uid, status.st_gid))
+            self.on_undo(lambda: replace(path, data, status.st_mode & 0o7777, (status.st_uid, status.st_gid)))
         else:
             self.will_create(path)
 
@@ -144,17 +144,3 @@ def _handling_signals(handler: Callable[..., None]) -> Iterator[None]:
     finally:
         for number, old in before.items():
             signal.signal(number, old)
-
-
-def _replace(path: Path, data: bytes, mode: int, uid: int, gid: int) -> None:
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with open(descriptor, "wb") as file:
-            os.fchown(descriptor, uid, gid)
-            os.fchmod(descriptor, mode)
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
