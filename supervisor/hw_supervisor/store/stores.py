@@ -235,7 +235,7 @@ class Stores:
                 self._forget(store.key)
 
     def _has_expired(self, key: RunKey) -> bool:
-        return time.time() - _mtime(f"{self._folder}/{key.org}/{key.run}") > self._shared.policy().ttl_seconds
+        return time.time() - _mtime(self._path(key)) > self._shared.policy().ttl_seconds
 
     def _retire_if_expired(self, key: RunKey) -> None:
         if self._has_expired(key):
@@ -263,7 +263,7 @@ class Stores:
             self._idle_since.pop(key, None)
 
 
-def _mtime(path: Path | str) -> float:
+def _mtime(path: Path) -> float:
     """A run's folder has the time of its last use. One that is not there counts as new."""
     try:
         return os.stat(path).st_mtime
