@@ -110,3 +110,17 @@ def test_terms_that_are_kept_are_those_that_would_be_worked_out():
     assert outcome({"runId": "next", "opId": "next", "nonce": "new"}, cache) is granted
     for fields in others:
         assert granted != outcome(fields, cache) == outcome(fields, None), fields
+
+
+def test_neither_large_dispatches_nor_many_are_kept():
+    cache, ids = TermsCache(), {"schemaVersion": 2, "orgId": "o", "runId": "r", "opId": "p", "op": "exec_argv"}
+
+    def terms(**fields):
+        return judge(Dispatch.from_wire(ids | {"args": {"argv": ["true"]}} | fields), MANIFEST, cache)[1]
+
+    large = {"executableAllowlist": ["/usr/bin/true"] * 256}
+    assert terms(**large) is not terms(**large)
+    first = terms()
+    for number in range(64):
+        terms(orgId=f"org-{number}")
+    assert terms() is not first
