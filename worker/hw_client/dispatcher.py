@@ -41,8 +41,11 @@ _HEALTH_SECONDS = 60
 _ABANDON_SECONDS = 5
 #: About what a small JSON value costs once it is parsed.
 _BYTES_PER_VALUE = 64
-#: The other operations change nothing but their own worker's files.
-_RUN_PROGRAMS = ("exec_argv", "browser_action", "session")
+#: These change nothing but their own worker's files. Any other may run a program, since a manifest can add names.
+_FILE_OPERATIONS = (
+    *("artifact_download", "artifact_list", "artifact_read", "artifact_upload", "artifact_write"),
+    *("folder_export", "folder_import", "folder_move", "folder_remove", "run_close"),
+)
 
 _log = logging.getLogger("hw_client")
 
@@ -171,7 +174,7 @@ class Dispatcher:
     def _could_run_elsewhere(self, delivery: Delivery) -> bool:
         """One worker never runs a dispatch twice, and only the worker that has its storeId runs one that has that."""
         is_fleet = len(self.policy.trusted_keys) > 1 or delivery.attempts.met_a_balancer
-        return is_fleet and not delivery.dispatch.store_id and delivery.dispatch.op in _RUN_PROGRAMS
+        return is_fleet and not delivery.dispatch.store_id and delivery.dispatch.op not in _FILE_OPERATIONS
 
     def _explained(self, error: WorkerError, dispatch: Dispatch, result: Result | None) -> WorkerError:
         """Adds the dispatch to an error, and advice where the worker's own words would mislead."""

@@ -355,12 +355,13 @@ def test_the_client_works_until_the_program_ends_and_leaves_in_silence(stack):
 @pytest.mark.parametrize(
     ("is_fleet", "status", "is_first", "op", "warns"),
     [
-        (True, 503, True, "exec", True),
-        (False, 502, True, "exec", True),
-        (False, 503, True, "exec", False),
-        (True, 429, True, "exec", False),
-        (True, 502, False, "exec", False),
-        (True, 502, True, "list", False),
+        (True, 503, True, "exec_argv", True),
+        (False, 502, True, "exec_argv", True),
+        (False, 503, True, "exec_argv", False),
+        (True, 429, True, "exec_argv", False),
+        (True, 502, False, "exec_argv", False),
+        (True, 502, True, "artifact_list", False),
+        (True, 502, True, "named_by_an_operator", True),
     ],
 )
 def test_a_program_that_another_worker_may_have_run_too_is_warned_of(
@@ -371,5 +372,5 @@ def test_a_program_that_another_worker_may_have_run_too_is_warned_of(
     if not is_first:
         run.write("a", b"")
     relay.script.append(relay.refuse(status))
-    result = run.exec(["true"]) if op == "exec" else run.list()
+    result = run.dispatch(op, {} if op == "artifact_list" else {"argv": ["true"]})
     assert [each.message.result for each in recwarn if each.category is MayHaveRunTwice] == [result] * warns

@@ -27,8 +27,11 @@ export interface Watched extends Abortable {
   onDispatch?: (dispatch: Dispatch) => unknown;
 }
 
-/** The other operations change nothing but their own worker's files. */
-const RUN_PROGRAMS = ["exec_argv", "browser_action", "session"];
+/** These change nothing but their own worker's files. Any other may run a program, since a manifest can add names. */
+const FILE_OPERATIONS = [
+  ...["artifact_download", "artifact_list", "artifact_read", "artifact_upload", "artifact_write"],
+  ...["folder_export", "folder_import", "folder_move", "folder_remove", "run_close"],
+];
 const HEALTH_MS = 60_000;
 const ABANDON_MS = 5000;
 /** About what a small JSON value costs once it is parsed. */
@@ -166,7 +169,7 @@ export class Dispatcher {
   /** One worker never runs a dispatch twice, and only the worker that has its storeId runs one that has that. */
   #couldRunElsewhere({ dispatch, attempts }: Delivery): boolean {
     const isFleet = (this.policy.trustedKeys?.length ?? 0) > 1 || attempts.metABalancer;
-    return isFleet && !dispatch.storeId && RUN_PROGRAMS.includes(dispatch.op);
+    return isFleet && !dispatch.storeId && !FILE_OPERATIONS.includes(dispatch.op);
   }
 
   /** Adds the dispatch to an error, and advice where the worker's own words would mislead. */

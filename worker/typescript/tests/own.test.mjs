@@ -112,11 +112,14 @@ test("only a run's first program is said to have perhaps run twice behind a bala
   process.on("warning", (warning) => warning.name === "MayHaveRunTwice" && warned.push(warning.result.opId));
   const { SANDBOX_WORKER_TOKEN: token, SANDBOX_POLICY: policy } = process.env;
   const url = `http://127.0.0.1:${balancer.address().port}`;
-  const run = new Client({ url, token, policy, onLedgerRow: null }).run("acme");
+  const client = new Client({ url, token, policy, onLedgerRow: null });
+  const named = await client.run("acme").dispatch("named_by_an_operator", { argv: ["true"] });
+  await client.run("acme").list();
+  const run = client.run("acme");
   const first = await run.exec(["true"]);
   await run.exec(["true"]);
   await run.close();
-  assert.deepEqual(warned, [first.opId]);
+  assert.deepEqual(warned, [named.opId, first.opId]);
 });
 
 test("a setting that would be ignored is refused", (t) => {
