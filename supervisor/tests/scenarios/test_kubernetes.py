@@ -65,6 +65,8 @@ def test_no_worker_starts_on_a_node_without_quotas(sh, pod, eventually):
     assert "NO_GO: this node has not proved every primitive" in said
     assert "project_quota_unavailable" in sh("cat /var/log/pods/humanwork-sandbox_*/smoke/*.log")
     assert pod("status.containerStatuses[*].started") == "false false"
+    # A restart would take the mark `smoke.passed` for a pass.
+    assert sh("find /var/lib/kubelet/pods -name 'smoke.*' -printf '%f '").split() == ["smoke.log"]
 
 
 def test_the_battery_passes_in_the_pod_and_it_becomes_ready(sh, pod, eventually):
