@@ -24,8 +24,8 @@ from nox_support.builds import wheel as _wheel
 nox.options.default_venv_backend = "none"
 nox.options.sessions = [
     *("guest", "lint", "workflow", "native", "gather", "tests", "battery", "other_user"),
-    # These five have no deadlines, and run while the lab's guest boots and is qualified, which leaves a core idle.
-    *("boot", "deb", "packaging", "compat", "typescript", "mcp"),
+    # These run while the lab's guest boots and is qualified, which leaves a core idle.
+    *("boot", "trials", "deb", "packaging", "compat", "typescript", "mcp"),
     *("lab", "knockout", "report"),
 ]
 
@@ -305,19 +305,30 @@ def _start_lab(session: nox.Session, name: str, system: str, scenario: str, *add
 
 
 @nox.session
+def trials(session: nox.Session) -> None:
+    """Takes each wall of this machine away in turn, and records what the probes notice, for `knockout`."""
+    _try_walls(session)
+
+
+@nox.session
 def knockout(session: nox.Session) -> None:
-    """Takes each wall away in turn, and fails if no probe notices. The lab's last results add its rows."""
+    """Fails if no probe notices that some wall is gone. The lab's last results add its rows."""
+    _try_walls(session)
+    lab_ran = ["--lab-ran"] * ("lab" in _done)
+    _matrix(session, OUT / "knockout.jsonl", "judge", str(OUT / "trials.jsonl"), str(OUT / "lab"), *lab_ran)
+
+
+def _try_walls(session: nox.Session) -> None:
+    if "trials" not in _done:
+        _matrix(session, OUT / "trials.jsonl", "try")
+        _done.add("trials")
+
+
+def _matrix(session: nox.Session, output: Path, *arguments: str) -> None:
     OUT.mkdir(parents=True, exist_ok=True)
-    matrix = (
-        "env",
-        f"PYTHONPATH={ROOT / 'probes'}",
-        "PYTHONDONTWRITEBYTECODE=1",
-        sys.executable,
-        "-m",
-        "knockout.matrix",
-    )
-    with (OUT / "knockout.jsonl").open("w") as records:
-        session.run(*AS_ROOT, *matrix, str(OUT / "lab"), *["--lab-ran"] * ("lab" in _done), stdout=records, stderr=None)
+    python = ("env", f"PYTHONPATH={ROOT / 'probes'}", "PYTHONDONTWRITEBYTECODE=1", sys.executable)
+    with output.open("w") as records:
+        session.run(*AS_ROOT, *python, "-m", "knockout.matrix", *arguments, stdout=records, stderr=None)
 
 
 @nox.session

@@ -50,14 +50,24 @@ def lab_rows(lab_results: Path) -> tuple[list[KnockoutRecord], list[str]]:
     return rows, [wall for wall, path in paths.items() if not path.exists()]
 
 
-def main(lab_results: Path, lab_ran: bool) -> int:
-    """Prints one record a line. The matrix goes to stderr."""
+def _untried_here() -> dict[str, str]:
     lacks = battery.host_lacks()
-    untried = {wall: lacks[need] for wall, need in _NEEDS.items() if need in lacks}
+    return {wall: lacks[need] for wall, need in _NEEDS.items() if need in lacks}
+
+
+def try_walls() -> None:
+    """Prints a record a line, for each wall that this host can do without."""
+    untried = _untried_here()
     with ThreadPoolExecutor(5) as pool:  # a trial mostly waits for the probes' deadlines
-        records = list(pool.map(_try, [wall for wall in WALLS if wall not in untried]))
+        for record in pool.map(_try, [wall for wall in WALLS if wall not in untried]):
+            print(record.to_json().decode())
+
+
+def judge(host_rows: Path, lab_results: Path, lab_ran: bool) -> int:
+    """Prints what `try_walls` did and the lab's records too. The matrix goes to stderr."""
+    untried = _untried_here()
     rows, missing = lab_rows(lab_results)
-    records += rows
+    records = [*map(KnockoutRecord.from_json, host_rows.read_bytes().splitlines()), *rows]
     failures = faults(records)
     if lab_ran:
         failures += [f"the lab ran, and left no row for {wall}" for wall in missing]
@@ -76,4 +86,7 @@ def main(lab_results: Path, lab_ran: bool) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]), "--lab-ran" in sys.argv[2:]))
+    if sys.argv[1] == "try":
+        try_walls()
+    else:
+        sys.exit(judge(Path(sys.argv[2]), Path(sys.argv[3]), "--lab-ran" in sys.argv[4:]))

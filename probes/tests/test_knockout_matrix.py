@@ -14,9 +14,8 @@ def row(wall):
 
 
 @pytest.mark.parametrize(("lab_ran", "rows", "status"), [(True, 5, 0), (True, 4, 1), (False, 4, 0)])
-def test_a_lab_that_ran_must_leave_every_row(monkeypatch, tmp_path, lab_ran, rows, status):
-    monkeypatch.setattr(matrix, "WALLS", [NO_WALL])
-    monkeypatch.setattr(matrix, "_try", row)
+def test_a_lab_that_ran_must_leave_every_row(tmp_path, lab_ran, rows, status):
+    (tmp_path / "host").write_bytes(row(NO_WALL).to_json())
     for wall in list(LAB_WALLS)[:rows]:
         (tmp_path / lab_file(wall)).write_bytes(row(wall).to_json())
-    assert matrix.main(tmp_path, lab_ran) == status
+    assert matrix.judge(tmp_path / "host", tmp_path, lab_ran) == status
