@@ -8,6 +8,7 @@ Any start that is not that plain is left to `subprocess`. So is every start in a
 `pytest --cold`.
 """
 
+import atexit
 import contextlib
 import ctypes
 import fcntl
@@ -179,7 +180,21 @@ def _become(start: Start, fds: list[int], report: int) -> None:
         setattr(sys, f"__{name}__", new)
 
 
+def _run(package: str) -> None:
+    """Ends as Python would, but for taking its modules apart, which copies every page that the fork shares."""
+    try:
+        importlib.import_module(f"{package}.__main__").main()
+    except SystemExit as ending:
+        if not isinstance(ending.code, int | None):
+            raise
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(ending.code or 0)
+
+
 if __name__ == "__main__":
     _package = sys.argv[1]
     sys.argv = list(map(os.fsdecode, _serve(_package).argv))
-    importlib.import_module(f"{_package}.__main__").main()
+    _run(_package)
