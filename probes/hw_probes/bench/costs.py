@@ -15,7 +15,8 @@ from hw_probes.soak.census import descendants
 
 #: Each times itself, so that no launch counts. The second does nothing but make the cheapest calls that read and write.
 _PROGRAMS = {
-    "a CPU-bound program": ("sum(n * n for n in range(3_000_000))", "1.02x"),
+    # Not a loop in Python, whose speed moves by a sixth with how full its allocator's pools happen to be.
+    "a CPU-bound program": ("import hashlib; hashlib.pbkdf2_hmac('sha256', b'', b'', 500_000)", "1.02x"),
     "a syscall-bound program": (
         "z, n = os.open('/dev/zero', 0), os.open('/dev/null', 1)\nfor _ in range(400_000): os.write(n, os.read(z, 1))",
         "1.15x",
