@@ -2,7 +2,8 @@
 
 The tests start over a thousand commands and daemons, and importing was half of all their time. A forked one runs the
 same `main`, and is the test's own child, with the descriptors, variables and network namespace that it was given.
-Only /proc shows a difference: `cmdline` and `environ` are the server's.
+Only /proc shows a difference: `cmdline` and `environ` are the server's. The server also works out once what is the
+same for every supervisor.
 
 Any start that is not that plain is left to `subprocess`. So is every start in a test that is marked `cold`, and under
 `pytest --cold`.
@@ -12,6 +13,7 @@ import atexit
 import contextlib
 import ctypes
 import fcntl
+import functools
 import gc
 import importlib
 import io
@@ -35,7 +37,9 @@ _PACKAGES = {
 }
 #: What a command imports only when it needs it, which is nearly always.
 _IMPORTED_LATER = {"hw_client": ("hw_client.client", "hw_client.ledger"), "hw_supervisor": ("hw_images.cli",)}
-_PR_SET_CHILD_SUBREAPER, _CLONE_NEWNET = 36, 0x40000000
+#: Slow functions that take no argument, and whose answers cannot change during a run of the tests.
+_CALLED_ONCE = {"hw_supervisor": (("host.binaries", "build_id"), ("sandbox.seccomp", "compile_filter"))}
+_PR_SET_CHILD_SUBREAPER, _CLONE_NEWNET, _CLONE_NEWNS = 36, 0x40000000, 0x20000
 _MESSAGE_BYTES = 1 << 17
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -48,6 +52,8 @@ class Start(NamedTuple):
     is_new_session: bool
     #: The number that each descriptor in the message gets. One more follows them: the network namespace.
     numbers: list[int]
+    #: The mount namespace that `nsenter` was to enter, if any.
+    mounts: bytes
 
 
 class Servers:
@@ -76,14 +82,15 @@ class Servers:
         argv, _, _, kept, folder, pairs, stdin, _, _, stdout, _, stderr, _, error_pipe, _, is_new_session = given[:16]
         variables = dict(os.environb) if pairs is None else dict(pair.split(b"=", 1) for pair in pairs)
         streams = {number: number if fd == -1 else fd for number, fd in enumerate((stdin, stdout, stderr))}
-        package, arguments = _recognise(list(map(os.fsencode, argv)))
+        mounts, command = _without_nsenter(list(map(os.fsencode, argv)))
+        package, arguments = _recognise(command)
         is_plain = given[16:22] == (-1, None, None, None, -1, None) and not any(map(os.isatty, streams.values()))
         is_plain = is_plain and sum(map(len, (*arguments, *variables.values()))) < _MESSAGE_BYTES // 2
         if not (package and is_plain and self.is_on and os.getpid() == self._pid and _state(variables) == self._usual):
             return int(self._fork_exec(*given))
         fds = streams | {fd: fd for fd in kept if fd != error_pipe}
         umask = int(Path("/proc/self/status").read_text().partition("Umask:")[2].split()[0], 8)
-        start = Start(arguments, variables, os.path.abspath(folder or "."), umask, is_new_session, list(fds))
+        start = Start(arguments, variables, os.path.abspath(folder or "."), umask, is_new_session, list(fds), mounts)
         with self._lock, open("/proc/thread-self/ns/net") as network:
             channel = self._channel(package)
             # The server's child forks and exits, and so the orphan becomes ours.
@@ -102,6 +109,12 @@ class Servers:
                 self._processes.append(subprocess.Popen(argv, stdin=theirs.fileno(), start_new_session=True))
             self._channels[package].recv(100)
         return self._channels[package]
+
+
+def _without_nsenter(argv: list[bytes]) -> tuple[bytes, list[bytes]]:
+    if len(argv) > 2 and argv[0] == b"nsenter" and argv[1].startswith(b"--mount="):
+        return argv[1].removeprefix(b"--mount="), argv[2:]
+    return b"", argv
 
 
 def _recognise(argv: Sequence[bytes]) -> tuple[str | None, list[bytes]]:
@@ -127,6 +140,10 @@ def _serve(package: str) -> Start:
     for module in (f"{package}.__main__", f"{package}.cli", *_IMPORTED_LATER.get(package, ())):
         importlib.import_module(module)
     _build_models(importlib.import_module("hw_spec.wire").WireModel)
+    for name, function in _CALLED_ONCE.get(package, ()):
+        owner = importlib.import_module(f"{package}.{name}")
+        setattr(owner, function, cached := functools.cache(getattr(owner, function)))
+        cached()
     gc.freeze()
     channel = socket.socket(fileno=os.dup(0))
     channel.send(b"ready")
@@ -156,6 +173,8 @@ def _build_models(kind: Any) -> None:
 
 def _become(start: Start, fds: list[int], report: int) -> None:
     if not os.path.samestat(os.fstat(fds[-1]), os.stat("/proc/self/ns/net")) and _libc.setns(fds[-1], _CLONE_NEWNET):
+        raise OSError(ctypes.get_errno(), "setns")
+    if start.mounts and _libc.setns(os.open(start.mounts, os.O_RDONLY), _CLONE_NEWNS):
         raise OSError(ctypes.get_errno(), "setns")
     if start.is_new_session:
         os.setsid()

@@ -128,7 +128,7 @@ def test_two_tokens_are_valid_at_once(stack, open_folder, eventually):
     config = stack.config.read_text() + "\n"
     (open_folder / "config.toml").write_text(f"{config}tokenFile = '{open_folder}/tokens'")
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        argv = [sys.executable, "-m", "hw_worker", "serve", "--config", open_folder / "config.toml"]
+        argv = [sys.executable, "-P", "-m", "hw_worker", "serve", "--config", open_folder / "config.toml"]
         with subprocess.Popen([*argv, "--listen-fd", str(listener.fileno())], pass_fds=[listener.fileno()]) as worker:
             try:
                 url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -87,7 +87,8 @@ def worker(open_folder, request):
     ):
         path.chmod(0o666)
         listener.settimeout(60)
-        argv = [sys.executable, "-m", "hw_worker", "serve", "--config", open_folder / "config.toml", "--listen-fd"]
+        argv = [sys.executable, "-P", "-m", "hw_worker", "serve", "--config", open_folder / "config.toml"]
+        argv += ["--listen-fd"]
         options = {"pass_fds": [front.fileno()], "env": {"SANDBOX_WORKER_TOKEN": token}, "stderr": subprocess.PIPE}
         with subprocess.Popen([*argv, str(front.fileno())], **options) as process:
             started = Worker(process, front.getsockname()[1], token, listener)

@@ -239,7 +239,7 @@ def test_tls_and_tokens_are_reloaded_and_bad_ones_refused(stack, open_folder, ev
     settings = "".join(f"\n{key} = '{open_folder}/{name}'" for key, name in keys.items())
     (open_folder / "config.toml").write_text(stack.config.read_text() + settings)
     argv, log = (
-        [sys.executable, "-m", "hw_worker", "serve", "--config", open_folder / "config.toml"],
+        [sys.executable, "-P", "-m", "hw_worker", "serve", "--config", open_folder / "config.toml"],
         open_folder / "log",
     )
     with socket.create_server(("127.0.0.1", 0)) as listener, log.open("w") as sink:
@@ -279,7 +279,7 @@ def over_tls(stack, open_folder):
         f"\ntlsKey = '{open_folder}/key.pem'\ntlsCertificate = '{open_folder}/certificate.pem'\nmaxConnections = 8"
     )
     (open_folder / "config.toml").write_text(stack.config.read_text() + settings)
-    argv = [sys.executable, "-m", "hw_worker", "serve", "--config", open_folder / "config.toml", "--listen-fd"]
+    argv = [sys.executable, "-P", "-m", "hw_worker", "serve", "--config", open_folder / "config.toml", "--listen-fd"]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         fd, environment = listener.fileno(), {"SANDBOX_WORKER_TOKEN": stack.token}
         with subprocess.Popen([*argv, str(fd)], pass_fds=[fd], env=environment) as worker:
