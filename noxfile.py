@@ -87,8 +87,10 @@ def guest(session: nox.Session) -> None:
 
 @nox.session
 def gather(session: nox.Session) -> None:
-    """Starts the report that `battery` needs. Its probes mostly wait, so it runs beside the sessions in between."""
+    """Starts the two runs that `battery` judges. Probes mostly wait, so they run beside the sessions in between."""
     _start_gathering(session)
+    run = (sys.executable, "-m", "hw_probes", "run", "--json", "--pool-size=0")
+    _start(session, "no_pool", *NO_WORKER, "sh", "-c", 'exec "$@" >"$0"', str(OUT / "no-pool.json"), *run)
 
 
 @nox.session
@@ -144,14 +146,11 @@ def battery(session: nox.Session) -> None:
     _gather(session)
     allure = (f"--alluredir={OUT / 'allure'}", "--clean-alluredir")
     pytest = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "battery", _junit(session))
-    _as_root(
-        session,
-        f"HUMANWORK_TEST_REPORT={OUT / 'cutover/report.dsse.json'}",
-        *pytest,
-        *allure,
-        "probes/tests",
-        *session.posargs,
-    )
+    records = [f"HUMANWORK_TEST_REPORT={OUT / 'cutover/report.dsse.json'}"]
+    if "no_pool" in _started:
+        _started["no_pool"].finish()
+        records += [f"HUMANWORK_TEST_NO_POOL={OUT / 'no-pool.json'}"]
+    _as_root(session, *records, *pytest, *allure, "probes/tests", *session.posargs)
 
 
 @nox.session

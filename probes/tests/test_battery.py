@@ -102,7 +102,9 @@ def test_an_ordinary_program_simply_works(reports, in_lab, name):
 
 @pytest.mark.battery
 def test_the_pool_changes_no_outcome(reports, command):
-    pooled, plain = reports[0], json.loads(command("hw-battery", "run", "--json", "--pool-size", 0).stdout)
+    made = os.environ.get("HUMANWORK_TEST_NO_POOL")
+    record = Path(made).read_bytes() if made else command("hw-battery", "run", "--json", "--pool-size", 0).stdout
+    pooled, plain = reports[0], json.loads(record)
     with_pool, without = ({probe["id"]: probe["outcome"] for probe in each["probes"]} for each in (pooled, plain))
     assert with_pool == without
     assert (pooled["poolHits"] > len(CONTRACTS) / 2, plain["poolHits"]) == (True, 0)
