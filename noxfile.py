@@ -124,7 +124,7 @@ def native(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """pytest, as the current user, but for the battery. Arguments after -- go to pytest."""
-    session.run("pytest", "-q", "-n", "4", "-m", "not battery", _junit(session), *session.posargs)
+    session.run("pytest", "-q", "-n", "5", "-m", "not battery", _junit(session), *session.posargs)
 
 
 @nox.session

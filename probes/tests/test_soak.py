@@ -89,7 +89,7 @@ def test_the_census_finds_each_thing_that_is_left(own_stack, eventually, process
 
     # An operation that still runs holds one of everything.
     run.write("kept", b"1")
-    (stack.root / "folders/soak/left").mkdir(parents=True)
+    Run(run.client, "soak", persistent=True).write("left", b"1")
     with ThreadPoolExecutor() as pool:
         pool.submit(run.exec, ["sleep", "59.0451"], opId="op", network="proxy-only")
         eventually(lambda: processes_with("59.0451"))

@@ -1,6 +1,7 @@
 """More work than the host has room for."""
 
 import contextlib
+import glob
 import io
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -201,4 +202,5 @@ def test_an_expired_run_gives_its_bytes_back(own_stack, metrics, eventually):
     Run(stack.connect(), "o").write("f", b"x")
     stack.connect().cancel("o", "never-sent", "p")
     eventually(lambda: time.sleep(0.1) or metrics(stack)["hw_stores_bytes"] == 0)
-    assert on_disk(stack) == 0
+    # The bytes are given back when the run is moved aside, and it is deleted next.
+    eventually(lambda: not glob.glob("stores/*/*", root_dir=stack.root, include_hidden=True))
