@@ -1,6 +1,7 @@
 """Fixtures that every package's tests share. They all drive real daemons."""
 
 import contextlib
+import gc
 import json
 import os
 import shutil
@@ -29,6 +30,17 @@ IN_LAB = "humanwork.lab" in Path("/proc/cmdline").read_text().split()
 
 def pytest_addoption(parser):
     parser.addoption("--cold", action="store_true", help="start every command anew; see probes/warm_start.py")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported and collected lives to the end, so Python need not search it for garbage again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
